@@ -1,0 +1,183 @@
+"""The one array type."""
+
+import dataclasses
+import math
+from typing import Any
+
+import flax.serialization
+import jax
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jquant.checkpoint.plain import PlainTensor
+from jquant.layout import padded_size
+from jquant.scheme import Scheme, grid_shape
+from jquant.spec import FLOAT_DTYPES, GRID_DTYPES, GRIDS, PARTS, Spec
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class QuantArray:
+    """A weight held as packed codes and scales. A pytree; `jquant.quantize` builds one.
+
+    Its public face is `shape`, `dtype`, `scheme`, `nbytes`, `ndim`, `size`, `T`, `astype` and
+    `x @ q`. The fields are private (see `jquant.spec`), and hold to this:
+
+    - Every leaf has the same leading axes, the stack. They may be mapped, scanned and stacked.
+    - `codes` is uint32 [..., in / 32, out * bits], padded, and each grid [..., in tiles, out
+      tiles]. That is so even if the weight is transposed.
+    - JAX rebuilds the class around placeholders, so nothing is checked until an op's `check`.
+    """
+
+    spec: Spec
+    codes: jax.Array
+    scale: jax.Array
+    outer_scale: jax.Array | None = None
+    zero: jax.Array | None = None
+    offset: jax.Array | None = None
+    outer_offset: jax.Array | None = None
+    order: jax.Array | None = None
+
+    __array_ufunc__ = None  # Makes NumPy hand `x @ q` to `__rmatmul__`.
+
+    @property
+    def scheme(self) -> Scheme:
+        return self.spec.scheme
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The float type that the weight decodes to."""
+        return self.spec.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        matrix = matrix_size(self)
+        return (*self.codes.shape[:-2], *(matrix[::-1] if self.spec.transposed else matrix))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.codes.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the codes and scales take in memory."""
+        return sum(math.prod(part.shape) * part.dtype.itemsize for part in parts(self).values())
+
+    @property
+    def T(self) -> "QuantArray":  # noqa: N802
+        """The weight with its last two axes swapped. No data moves."""
+        return with_spec(self, transposed=not self.spec.transposed)
+
+    def astype(self, dtype: DTypeLike) -> "QuantArray":
+        """The same codes and scales, decoding to another float type."""
+        return with_spec(self, dtype=float_dtype(dtype))
+
+    def __rmatmul__(self, x: ArrayLike) -> jax.Array:
+        from jquant.ops.matmul import matmul
+
+        return matmul(x, self)
+
+    def __array__(self, *args: object, **kwargs: object) -> np.ndarray:
+        raise ValueError(
+            f"{self!r} was used as a float array. Hold it in a Quant layer, multiply with "
+            "jquant.matmul, or decode it with jquant.dequantize."
+        )
+
+    def __repr__(self) -> str:
+        if len(getattr(self.codes, "shape", ())) < 2:
+            return f"QuantArray({self.scheme}, codes={self.codes!r})"
+        return f"QuantArray({self.scheme}, {self.dtype}{list(self.shape)})"
+
+
+def is_packed(node: object) -> bool:
+    return isinstance(node, QuantArray)
+
+
+def parts(q: QuantArray) -> dict[str, jax.Array]:
+    """The arrays that the weight has, by name."""
+    return {name: part for name in PARTS if (part := getattr(q, name)) is not None}
+
+
+def matrix_size(q: QuantArray) -> tuple[int, int]:
+    """The number of inputs (the grouped axis) and of outputs."""
+    inputs, outputs = padded_size(q.codes.shape, q.scheme.bits)
+    return inputs - q.spec.padding[0], outputs - q.spec.padding[1]
+
+
+def with_spec(q: QuantArray, **changes: Any) -> QuantArray:
+    return dataclasses.replace(q, spec=q.spec._replace(**changes))
+
+
+def float_dtype(dtype: DTypeLike) -> np.dtype:
+    if np.dtype(dtype) not in FLOAT_DTYPES:
+        raise ValueError(
+            f"jquant computes in float32, bfloat16 or float16, not {np.dtype(dtype)}. "
+            "Convert with astype."
+        )
+    return np.dtype(dtype)
+
+
+def check(q: QuantArray) -> None:
+    """Raises unless `q` is a QuantArray whose leaves still fit together."""
+    if not is_packed(q):
+        raise ValueError(
+            f"Expected a QuantArray, not {type(q).__name__}. Pack it with jquant.quantize."
+        )
+    for name, part in parts(q).items():
+        dtypes = {"codes": [np.uint32], "order": [np.int32]}.get(name, GRID_DTYPES)
+        if part.dtype not in dtypes:
+            raise ValueError(
+                f"The {name} of a QuantArray became {part.dtype}: a cast of the whole tree has "
+                "damaged it. Load it again, and cast with jax.tree.map(..., "
+                "is_leaf=lambda x: isinstance(x, jquant.QuantArray))."
+            )
+        if name in GRIDS and (q.ndim < 2 or part.shape != _grid_shape(q, name)):
+            raise ValueError(
+                f"The codes {q.codes.shape} and the {name} {part.shape} of a {q.scheme} weight "
+                "do not fit together. Stack and map it along leading axes only."
+            )
+
+
+def _grid_shape(q: QuantArray, name: str) -> tuple[int, ...]:
+    return (*q.codes.shape[:-2], *grid_shape(q.spec.tile(name), *matrix_size(q)))
+
+
+def to_plain(q: QuantArray) -> PlainTensor:
+    check(q)
+    arrays = {name: np.asarray(part) for name, part in parts(q).items()}
+    return PlainTensor.from_memory(q.spec, arrays, *matrix_size(q))
+
+
+def from_plain(tensor: PlainTensor) -> QuantArray:
+    return QuantArray(tensor.spec, **jax.device_put(tensor.to_memory(), may_alias=True))
+
+
+def _flatten(q: QuantArray) -> tuple[tuple[Any, ...], Spec]:
+    return (q.codes, q.scale, q.outer_scale, q.zero, q.offset, q.outer_offset, q.order), q.spec
+
+
+def _flatten_with_keys(q: QuantArray) -> tuple[list[tuple[Any, Any]], Spec]:
+    # Orbax stores leaves by their keys and nothing else. With the scheme and the layout in a key,
+    # restoring into another kind of weight is an error.
+    names = f"codes:{q.scheme}:{q.spec.layout}", *PARTS[1:]
+    return list(zip(map(jax.tree_util.GetAttrKey, names), _flatten(q)[0], strict=True)), q.spec
+
+
+def _from_state(target: QuantArray, state: object) -> QuantArray:
+    if not isinstance(state, dict):
+        raise ValueError(f"Cannot restore a float array into {target!r}. Use jquant.quantize_tree.")
+    q = from_plain(PlainTensor.from_arrays(state))
+    if (q.scheme, q.shape) != (target.scheme, target.shape):
+        raise ValueError(f"The state holds {q!r}, but the target is {target!r}.")
+    return q
+
+
+jax.tree_util.register_pytree_with_keys(
+    QuantArray, _flatten_with_keys, lambda spec, leaves: QuantArray(spec, *leaves), _flatten
+)
+flax.serialization.register_serialization_state(
+    QuantArray, lambda q: to_plain(q).to_arrays(), _from_state
+)

@@ -1,0 +1,1 @@
+"""The file format: its schema, safetensors files, and atomic writes. NumPy only."""

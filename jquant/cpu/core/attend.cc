@@ -1,0 +1,94 @@
+// Checks a call of jq_attend, cuts the filled part of the cache into pieces, and joins them.
+#include <algorithm>
+#include <cmath>
+#include <new>
+#include <vector>
+
+#include "checks.h"
+#include "kernels.h"
+#include "pool.h"
+
+namespace jquant {
+namespace {
+
+const char* check(const jq_attention& a) {
+  for (int64_t size : {a.batch, a.heads, a.kv_heads, a.length, a.depth}) {
+    if (!is_size(size)) return "a size is out of range";
+  }
+  if (a.heads % a.kv_heads || a.depth % 16) return "the heads have an unsupported shape";
+  if (!within(a.dtype, JQ_F32, JQ_F16)) return "the cache has an unknown type";
+  const bool fits =
+      holds(a.queries.bytes, {a.batch, a.heads, a.depth, 4}) &&
+      holds(a.keys.bytes, {a.batch, a.kv_heads, a.length, a.depth, kDtypeBytes[a.dtype]}) &&
+      a.values.bytes == a.keys.bytes && holds(a.mask.bytes, {a.batch, a.length});
+  return fits ? nullptr : "a buffer has the wrong size";
+}
+
+// From the first position that the mask allows to the last.
+Range filled(const uint8_t* mask, int64_t length) {
+  Range range = {0, length};
+  while (range.end > 0 && !mask[range.end - 1]) --range.end;
+  while (range.begin < range.end && !mask[range.begin]) ++range.begin;
+  return range;
+}
+
+// Adds the pieces of every head of keys and values, and where each head's pieces end.
+void cut(const jq_attention& a, std::vector<AttentionPiece>& pieces, std::vector<size_t>& ends) {
+  const int64_t sharing = a.heads / a.kv_heads, row_bytes = a.depth * kDtypeBytes[a.dtype];
+  for (int64_t sequence = 0; sequence < a.batch; ++sequence) {
+    const uint8_t* mask = static_cast<const uint8_t*>(a.mask.data) + sequence * a.length;
+    const Range range = filled(mask, a.length);
+    for (int64_t head = sequence * a.kv_heads; head < (sequence + 1) * a.kv_heads; ++head) {
+      for (int64_t t = range.begin; t < range.end; t += kPiece) {
+        const int64_t at = (head * a.length + t) * row_bytes;
+        pieces.push_back({static_cast<const float*>(a.queries.data) + head * sharing * a.depth,
+                          static_cast<const char*>(a.keys.data) + at,
+                          static_cast<const char*>(a.values.data) + at, mask + t, sharing, a.depth,
+                          a.dtype, smaller(kPiece, range.end - t), nullptr});
+      }
+      ends.push_back(pieces.size());
+    }
+  }
+}
+
+// The softmax over all of one query head's pieces. With no position allowed, it gives zeros.
+void join(const AttentionPiece* begin, const AttentionPiece* end, int64_t head, int64_t depth,
+          float* y) {
+  const int64_t at = head * (depth + 2);
+  float top = -INFINITY, total = 0;
+  for (auto* piece = begin; piece < end; ++piece) top = std::max(top, piece->partial[at + depth]);
+  std::fill_n(y, depth, 0.0f);
+  for (auto* piece = begin; piece < end; ++piece) {
+    const float* partial = piece->partial + at;
+    const float weight = std::exp(partial[depth] - top);
+    total += weight * partial[depth + 1];
+    for (int64_t d = 0; d < depth; ++d) y[d] += weight * partial[d];
+  }
+  for (int64_t d = 0; begin < end && d < depth; ++d) y[d] /= total;
+}
+
+void attend(const jq_attention& a) {
+  std::vector<AttentionPiece> pieces;
+  std::vector<size_t> ends = {0};
+  cut(a, pieces, ends);
+  const int64_t sharing = a.heads / a.kv_heads, size = sharing * (a.depth + 2);
+  std::vector<float> partials(pieces.size() * size);
+  for (size_t i = 0; i < pieces.size(); ++i) pieces[i].partial = &partials[i * size];
+  const Kernels& kernels = active_kernels();
+  parallel_for(pieces.size(), [&](int64_t i) { kernels.attend(pieces[i]); });
+  for (int64_t head = 0; head < a.batch * a.heads; ++head) {
+    join(pieces.data() + ends[head / sharing], pieces.data() + ends[head / sharing + 1],
+         head % sharing, a.depth, a.y + head * a.depth);
+  }
+}
+
+}  // namespace
+}  // namespace jquant
+
+const char* jq_attend(const jq_attention* attention) try {
+  if (const char* error = jquant::check(*attention)) return error;
+  jquant::attend(*attention);
+  return nullptr;
+} catch (const std::bad_alloc&) {
+  return "out of memory";
+}

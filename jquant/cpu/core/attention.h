@@ -1,0 +1,121 @@
+// Attention of one token over a piece of the cache.
+#pragma once
+
+#include "grids.h"
+
+namespace jquant {
+namespace {
+
+constexpr float kNoScore = -1e30f;
+
+// e^x for x <= 0, to about one part in ten million.
+JQ_INLINE F32 exp_negative(F32 x) {
+  const F32 bounded = maximum(splat(-87.0f), x);
+  const F32 shifted = bounded * 1.44269504f + 12582912.0f, power = shifted - 12582912.0f;
+  const F32 rest = bounded - power * 0.693359375f + power * 2.12194440e-4f;
+  F32 series = splat(1.0f / 5040);
+  constexpr float kTerms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+  JQ_UNROLL
+  for (int i = 0; i < 7; ++i) series = series * rest + kTerms[i];
+  return x < -87.0f ? F32{} : series * (F32)(((U32)shifted + 127) << 23);
+}
+
+// The scores of kLanes positions from `first`. Those past the end repeat the last.
+template <int kDtype>
+JQ_INLINE F32 score(const AttentionPiece& piece, const float* query, int64_t first) {
+  constexpr int64_t kBytes = kDtypeBytes[kDtype];
+  F32 dots[kLanes] = {};
+  for (int64_t d = 0; d < piece.depth; d += kLanes) {
+    const F32 part = load<F32>(query + d);
+    const char* key = piece.keys + (first * piece.depth + d) * kBytes;
+    JQ_UNROLL
+    for (int t = 0; t < kLanes; ++t) {
+      dots[t] += part * load_floats<kDtype>(key);
+      key += first + t + 1 < piece.length ? piece.depth * kBytes : 0;
+    }
+  }
+  JQ_UNROLL
+  for (int count = kLanes / 2; count > 0; count /= 2) {
+    JQ_UNROLL
+    for (int i = 0; i < count; ++i) dots[i] = add_pairs(dots[2 * i], dots[2 * i + 1]);
+  }
+  return dots[0];
+}
+
+// Turns scores into weights, and writes the top score and the weights' sum to `totals`.
+JQ_INLINE void weigh(float* scores, int64_t length, float* totals) {
+  F32 tops = splat(kNoScore), sums = {};
+  for (int64_t t = 0; t < length; t += kLanes) tops = maximum(tops, load<F32>(scores + t));
+  float top = kNoScore, sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) top = tops[lane] > top ? tops[lane] : top;
+  for (int64_t t = 0; t < length; t += kLanes) {
+    F32 weights = exp_negative(load<F32>(scores + t) - top);
+    store(scores + t, weights);
+    sums += weights;
+  }
+  for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
+  totals[0] = top, totals[1] = sum;
+}
+
+template <int kDtype, int kHeads, int kVectors>
+JQ_INLINE void mix_values(const AttentionPiece& piece, const float (*weights)[kPiece], int64_t d,
+                          float* partial) {
+  constexpr int64_t kBytes = kDtypeBytes[kDtype];
+  F32 sums[kHeads][kVectors] = {};
+  for (int64_t t = 0; t < piece.length; ++t) {
+    JQ_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      F32 value = load_floats<kDtype>(piece.values + (t * piece.depth + d + v * kLanes) * kBytes);
+      JQ_UNROLL
+      for (int head = 0; head < kHeads; ++head) sums[head][v] += value * weights[head][t];
+    }
+  }
+  JQ_UNROLL
+  for (int i = 0; i < kHeads * kVectors; ++i) {
+    store(partial + i / kVectors * (piece.depth + 2) + d + i % kVectors * kLanes,
+          sums[i / kVectors][i % kVectors]);
+  }
+}
+
+// Up to four heads from `first` share each pass over the keys and the values.
+template <int kDtype, int kHeads>
+void attend_heads(const AttentionPiece& piece, int64_t first) {
+  const int64_t row_bytes = piece.depth * kDtypeBytes[kDtype];
+  alignas(64) float scores[kHeads][kPiece];
+  uint8_t mask[kPiece] = {};
+  memcpy(mask, piece.mask, piece.length);
+  for (int64_t t = 0; t < piece.length; t += kLanes) {
+    for (int64_t byte = t * row_bytes; byte < (t + kLanes) * row_bytes; byte += 64) {
+      __builtin_prefetch((const void*)((uintptr_t)piece.keys + byte + 4096));
+      __builtin_prefetch((const void*)((uintptr_t)piece.values + byte), 0, 2);
+    }
+    const I32 allowed = widen(load<U8>(mask + t)) != 0;
+    for (int head = 0; head < kHeads; ++head) {
+      F32 dots = score<kDtype>(piece, piece.queries + (first + head) * piece.depth, t);
+      store(scores[head] + t, allowed ? dots : splat(-__builtin_inff()));
+    }
+  }
+  float* partial = piece.partial + first * (piece.depth + 2);
+  for (int head = 0; head < kHeads; ++head) {
+    weigh(scores[head], piece.length, partial + head * (piece.depth + 2) + piece.depth);
+  }
+  constexpr int kVectors = kRegisters / 8;
+  int64_t d = 0;
+  for (; d + kVectors * kLanes <= piece.depth; d += kVectors * kLanes) {
+    mix_values<kDtype, kHeads, kVectors>(piece, scores, d, partial);
+  }
+  for (; d < piece.depth; d += kLanes) mix_values<kDtype, kHeads, 1>(piece, scores, d, partial);
+}
+
+template <int kDtype>
+void attend_as(const AttentionPiece& piece) {
+  constexpr decltype(&attend_heads<kDtype, 1>) kLoops[] = {
+      attend_heads<kDtype, 1>, attend_heads<kDtype, 2>, attend_heads<kDtype, 3>,
+      attend_heads<kDtype, 4>};
+  for (int64_t first = 0; first < piece.heads; first += 4) {
+    kLoops[smaller(piece.heads - first, 4) - 1](piece, first);
+  }
+}
+
+}  // namespace
+}  // namespace jquant

@@ -1,0 +1,120 @@
+// From packed words to bytes and floats. layout.py describes the order of the words.
+#pragma once
+
+#include "kernels.h"
+#include "simd.h"
+
+namespace jquant {
+namespace {
+
+constexpr int first_plane(int bits) { return bits >= 8 ? 8 : bits >= 4 ? 4 : 2; }
+
+// Which of a block's inputs a byte of a quad belongs to.
+constexpr int input_of(int plane, int quad, int byte) {
+  int fields = 8 / plane;
+  return quad / fields * 4 * fields + byte * fields + quad % fields;
+}
+
+// A quad of the plane that starts at word kWord, moved to bit kTo of each byte.
+template <int kWidth, int kWord, int kTo>
+JQ_INLINE U32 plane_quad(const uint32_t* words, int quad) {
+  constexpr int kFields = 8 / kWidth;
+  constexpr uint32_t kMask = (((1u << kWidth) - 1) << kTo) * 0x01010101u;
+  U32 word = load<U32>(words + (kWord + quad / kFields) * kPanel);
+  int from = quad % kFields * kWidth;
+  return (from >= kTo ? word >> (from - kTo) : word << (kTo - from)) & kMask;
+}
+
+// Decodes one block of kLanes outputs, whose first word is at `words`.
+template <int kKind, int kBits>
+struct Codes {
+  static constexpr int kWidth = kBits, kPlane = first_plane(kBits);
+  static constexpr bool kHasBytes = kKind != JQ_FLOAT;
+  static constexpr int kByteBits = kKind == JQ_TABLE ? 8 : kBits;
+
+  explicit Codes(const jq_spec& spec)
+      : small_float(kKind == JQ_FLOAT ? SmallFloat(kBits, spec.mantissa_bits) : SmallFloat(8, 3)),
+        zero_code(spec.zero_code) {
+    for (int i = 0; i < 16; ++i) {
+      table[i] = spec.table[i % (1 << smaller(kBits, 4))];
+      byte_table[i] = spec.bytes[i];
+    }
+  }
+
+  // The low eight bits of four codes.
+  static JQ_INLINE U32 quad(const uint32_t* words, int index) {
+    U32 low = plane_quad<kPlane, 0, 0>(words, index);
+    if constexpr (kBits == kPlane || kBits > 8) {
+      return low;
+    } else {
+      return low | plane_quad<kBits - kPlane, kPlane, kPlane>(words, index);
+    }
+  }
+
+  JQ_INLINE F32 value(const uint32_t* words, int index, int byte) const {
+    constexpr bool kLookUp = kKind == JQ_TABLE || (kKind == JQ_INT && kBits <= 4 && kCheapLookup);
+    U32 code = quad(words, index) >> 8 * byte;
+    if constexpr (kBits == kPlane) {
+      // One shift of the word does it, as the bits above the code are masked or ignored later.
+      constexpr int kFields = 8 / kBits;
+      code = load<U32>(words + index / kFields * kPanel) >> (index % kFields * kBits + 8 * byte);
+    }
+    if constexpr (kLookUp) {
+      return lookup(table, code);
+    } else if constexpr (kKind == JQ_INT) {
+      // As a float, these bits are 2^23 plus the code.
+      return (F32)((code & ((1 << kBits) - 1)) | 0x4B000000u) - float((1 << 23) + zero_code);
+    } else if constexpr (kBits <= 8) {
+      return small_float(quad(words, index) << (32 - kBits - 8 * byte));
+    } else {
+      U32 high = plane_quad<kBits - 8, 8, 16 - kBits>(words, index) << (24 - 8 * byte);
+      return small_float((high & ~0u << (40 - kBits)) | (code & 0xFF) << (32 - kBits));
+    }
+  }
+
+#if JQ_BYTE_DOT
+  // Four codes as ByteDot takes them.
+  JQ_INLINE U32 bytes(const uint32_t* words, int index) const {
+    U32 codes = quad(words, index);
+    if constexpr (kKind == JQ_TABLE) codes = lookup(byte_table, codes);
+    return kSignedBytes && kByteBits == 8 ? codes ^ 0x80808080u : codes;
+  }
+#endif
+
+  SmallFloat small_float;
+  int zero_code;
+  float table[16];
+  uint8_t byte_table[16];
+};
+
+// Finds the words of a tile's outputs, and fetches them ahead of their use.
+template <int kBits>
+class Words {
+ public:
+  Words(const Weight& weight, Range outputs)
+      : first_(weight.codes + outputs.begin * kBits),
+        stride_(round_up(weight.spec->outputs, kPanel) * kBits),
+        last_(round_up(outputs.end, kPanel) - outputs.begin - kLanes),
+        ahead_(ceil_div(kFetchAhead, (last_ + kLanes) * kBits * 4) * stride_ * 4) {}
+
+  // An output past the padding repeats the last ones, so that loops need no tail.
+  JQ_INLINE const uint32_t* at(int64_t block, int64_t output) const {
+    uint64_t held = smaller(output, last_);
+    const uint32_t* words = first_ + block * stride_ + held / kPanel * kPanel * kBits;
+    if (held % kPanel == 0) {
+      JQ_UNROLL
+      for (int line = 0; line < kBits; ++line) {
+        __builtin_prefetch((const void*)((uintptr_t)words + ahead_ + 64 * line));
+      }
+    }
+    return words + held % kPanel;
+  }
+
+ private:
+  static constexpr int64_t kFetchAhead = 4096;  // Bytes.
+  const uint32_t* first_;
+  int64_t stride_, last_, ahead_;
+};
+
+}  // namespace
+}  // namespace jquant

@@ -1,0 +1,131 @@
+// Products with float32 activations.
+#pragma once
+
+#include "codes.h"
+#include "grids.h"
+
+namespace jquant {
+namespace {
+
+// One row: each weight is used as soon as it is decoded.
+template <class Format>
+void multiply_row(const Weight& weight, const float* x, Range outputs, float* y) {
+  constexpr int kVectors = 2;
+  const Format format(*weight.spec);
+  const Words<Format::kWidth> words(weight, outputs);
+  AffineReader<kTileSums> affines(weight, outputs);
+  const int64_t width = outputs.end - outputs.begin;
+  alignas(64) float sums[kTileSums];
+  memset(sums, 0, round_up(width, kTileStep) * sizeof(float));
+
+  for (int64_t block = 0; block * kBlock < weight.spec->inputs; ++block, x += kBlock) {
+    const Affine halves[2] = {affines.at(block * kBlock), affines.at(block * kBlock + kHalf)};
+    float x_sums[2] = {};
+    for (int i = 0; halves[0].offset && i < kBlock; ++i) x_sums[i / kHalf] += x[i];
+    for (int64_t n = 0; n < width; n += kVectors * kLanes) {
+      const uint32_t* codes[kVectors];
+      F32 dots[kVectors][2] = {};
+      JQ_UNROLL
+      for (int v = 0; v < kVectors; ++v) codes[v] = words.at(block, n + v * kLanes);
+      JQ_UNROLL
+      for (int i = 0; i < kBlock; ++i) {
+        const int half = i / 4 % 2, quad = 4 * half + i / 8, byte = i % 4;
+        const F32 input = splat(x[input_of(Format::kPlane, quad, byte)]);
+        JQ_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          dots[v][half] += format.value(codes[v], quad, byte) * input;
+        }
+      }
+      JQ_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const int64_t at = n + v * kLanes;
+        F32 sum = load<F32>(sums + at);
+        JQ_UNROLL
+        for (int half = 0; half < 2; ++half) {
+          sum += dots[v][half] * load<F32>(halves[half].scale + at);
+          if (halves[0].offset) sum += x_sums[half] * load<F32>(halves[half].offset + at);
+        }
+        store(sums + at, sum);
+      }
+    }
+  }
+  memcpy(y + outputs.begin, sums, width * sizeof(float));
+}
+
+// More rows: a slab of weights is decoded into the L1 cache, and all rows pass over it.
+constexpr int kSlabInputs = 96, kSlabRows = 6, kSlabVectors = kRegisters / 8;
+using Slab = float[kSlabInputs][kTileStep];
+
+template <int kRows>
+void accumulate_slab(const Slab& slab, int64_t inputs, const float* x, int64_t x_stride,
+                     float (*sums)[kTileStep]) {
+  for (int n = 0; n < kTileStep; n += kSlabVectors * kLanes) {
+    F32 dots[kRows][kSlabVectors] = {};
+    for (int64_t k = 0; k < inputs; ++k) {
+      JQ_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        const F32 input = splat(x[row * x_stride + k]);
+        JQ_UNROLL
+        for (int v = 0; v < kSlabVectors; ++v) {
+          dots[row][v] += load<F32>(&slab[k][n + v * kLanes]) * input;
+        }
+      }
+    }
+    JQ_UNROLL
+    for (int i = 0; i < kRows * kSlabVectors; ++i) {
+      float* sum = &sums[i / kSlabVectors][n + i % kSlabVectors * kLanes];
+      store(sum, load<F32>(sum) + dots[i / kSlabVectors][i % kSlabVectors]);
+    }
+  }
+}
+
+template <class Format>
+JQ_INLINE void decode_block(const Format& format, const uint32_t* codes, const Affine (&halves)[2],
+                            int n, float (*to)[kTileStep]) {
+  JQ_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const F32 scale = load<F32>(halves[half].scale + n);
+    const F32 offset = halves[half].offset ? load<F32>(halves[half].offset + n) : F32{};
+    JQ_UNROLL
+    for (int i = half * kHalf; i < (half + 1) * kHalf; ++i) {
+      F32 value = format.value(codes, i / 4, i % 4);
+      store(&to[input_of(Format::kPlane, i / 4, i % 4)][n], value * scale + offset);
+    }
+  }
+}
+
+template <class Format>
+void multiply_rows(const Weight& weight, const Activations& x, Range rows, Range outputs,
+                   float* y) {
+  constexpr decltype(&accumulate_slab<1>) kAccumulate[kSlabRows] = {
+      accumulate_slab<1>, accumulate_slab<2>, accumulate_slab<3>,
+      accumulate_slab<4>, accumulate_slab<5>, accumulate_slab<6>};
+  const Format format(*weight.spec);
+  const Words<Format::kWidth> words(weight, outputs);
+  AffineReader<kTileStep> affines(weight, outputs);
+  const int64_t count = rows.end - rows.begin;
+  alignas(64) Slab slab;
+  alignas(64) float sums[kExactRows][kTileStep];
+  memset(sums, 0, count * sizeof sums[0]);
+
+  for (int64_t start = 0; start < x.stride; start += kSlabInputs) {
+    const int64_t inputs = smaller(kSlabInputs, x.stride - start);
+    for (int64_t k = start; k < start + inputs; k += kBlock) {
+      const Affine halves[2] = {affines.at(k), affines.at(k + kHalf)};
+      for (int n = 0; n < kTileStep; n += kLanes) {
+        decode_block(format, words.at(k / kBlock, n), halves, n, slab + (k - start));
+      }
+    }
+    for (int64_t row = 0; row < count; row += kSlabRows) {
+      const float* from = x.values + (rows.begin + row) * x.stride + start;
+      kAccumulate[smaller(count - row, kSlabRows) - 1](slab, inputs, from, x.stride, sums + row);
+    }
+  }
+  for (int64_t row = 0; row < count; ++row) {
+    memcpy(y + (rows.begin + row) * weight.spec->outputs + outputs.begin, sums[row],
+           (outputs.end - outputs.begin) * sizeof(float));
+  }
+}
+
+}  // namespace
+}  // namespace jquant

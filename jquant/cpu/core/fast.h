@@ -1,0 +1,152 @@
+// Products with activations rounded to int8. A block of weights stays in registers while the
+// tile's rows pass over it, so one loop serves a single token and a whole prompt.
+#pragma once
+
+#include "codes.h"
+#include "grids.h"
+
+#if JQ_BYTE_DOT
+
+namespace jquant {
+namespace {
+
+template <int kPlane>
+JQ_INLINE void round_block(const float* x, int zero_byte, float step, bool halves,
+                           RoundedBlock& block) {
+  // Compared as integers, NaN is the largest, and so reaches the scale.
+  int32_t bits[kBlock], peak_bits = 0;
+  memcpy(bits, x, sizeof bits);
+  for (int32_t b : bits) peak_bits = (b & INT32_MAX) > peak_bits ? b & INT32_MAX : peak_bits;
+  const float peak = load<float>(&peak_bits), per_step = peak > 1e-36f ? 127 / peak : 0;
+
+  // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+  for (int i = 0; i < kBlock; i += kLanes) {
+    F32 shifted = load<F32>(x + i) * per_step + 12582912.0f;
+    memcpy(bits + i, &shifted, sizeof shifted);
+  }
+  int8_t rounded[kBlock], ordered[kBlock];
+  int32_t sums[2] = {};
+  for (int i = 0; i < kBlock; ++i) rounded[i] = int8_t(bits[i]);
+  for (int i = 0; i < kHalf; ++i) sums[0] += rounded[i], sums[1] += rounded[kHalf + i];
+  JQ_UNROLL
+  for (int i = 0; i < kBlock; ++i) ordered[i] = rounded[input_of(kPlane, i / 4, i % 4)];
+  memcpy(block.quads, ordered, sizeof ordered);
+
+  if (!halves) sums[0] += sums[1];
+  block.scale = peak / 127 * step;
+  for (int half = 0; half < 2; ++half) {
+    block.corrections[half] = -zero_byte * sums[half];
+    block.sums[half] = peak / 127 * float(sums[half]);
+  }
+}
+
+template <class Format>
+void round_rows(const Weight& weight, const Activations& x, Range rows) {
+  const jq_spec& spec = *weight.spec;
+  const bool table = spec.kind == JQ_TABLE, halves = weight.group % kBlock != 0;
+  const int lowered = kSignedBytes && Format::kByteBits == 8 ? 128 : 0;
+  const int zero_byte = (table ? 128 : int(spec.zero_code)) - lowered;
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    for (int64_t block = 0; block * kBlock < x.stride; ++block) {
+      RoundedBlock& to = x.rounded[block * x.rounded_rows + row];
+      if (row >= x.rows) {
+        to = {};
+        continue;
+      }
+      round_block<Format::kPlane>(x.values + row * x.stride + block * kBlock, zero_byte,
+                                  table ? float(spec.byte_step) : 1, halves, to);
+    }
+  }
+}
+
+constexpr int kFastVectors = kRegisters / 16;
+
+// Adds to `sums` one span of a block: the inputs that share a scale.
+template <int kBits, int kRows, int kQuads>
+JQ_INLINE void accumulate_span(const U32 (&codes)[kFastVectors][8], int span, Affine affine,
+                               const RoundedBlock* __restrict x, float* __restrict sums) {
+  ByteDot<kBits> dots[kRows][kFastVectors];
+  JQ_UNROLL
+  for (int turn = 0; turn < kQuads; ++turn) {
+    JQ_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const I32 input = splat(x[row].quads[span * kQuads + turn]);
+      JQ_UNROLL
+      for (int v = 0; v < kFastVectors; ++v) {
+        if (turn == 0) dots[row][v].sum = splat(x[row].corrections[span]);
+        dots[row][v].add(codes[v][span * kQuads + turn], input, turn, kQuads);
+      }
+    }
+  }
+  JQ_UNROLL
+  for (int i = 0; i < kRows * kFastVectors; ++i) {
+    const int row = i / kFastVectors, v = i % kFastVectors;
+    F32 sum = load<F32>(sums + i * kLanes);
+    sum += to_float(dots[row][v].sum) * (load<F32>(affine.scale + v * kLanes) * x[row].scale);
+    store(sums + i * kLanes, sum);
+  }
+  if (!affine.offset) return;
+  JQ_UNROLL
+  for (int i = 0; i < kRows * kFastVectors; ++i) {
+    F32 offset = load<F32>(affine.offset + i % kFastVectors * kLanes);
+    store(sums + i * kLanes,
+          load<F32>(sums + i * kLanes) + offset * x[i / kFastVectors].sums[span]);
+  }
+}
+
+template <class Format, int kRows, int kSpans>
+void multiply_rounded(const Weight& weight, const Activations& x, Range rows, Range outputs,
+                      float* y) {
+  constexpr int kStep = kFastVectors * kLanes;
+  const Format format(*weight.spec);
+  const Words<Format::kWidth> words(weight, outputs);
+  AffineReader<kTileSums / kRows> affines(weight, outputs);
+  const int64_t width = outputs.end - outputs.begin;
+  const int64_t height = kRows == 1 ? 1 : round_up(rows.end - rows.begin, kRows);
+  alignas(64) float sums[kTileSums];  // [steps, height, kStep]
+  memset(sums, 0, round_up(width, kStep) * height * sizeof(float));
+
+  for (int64_t block = 0; block * kBlock < x.stride; ++block) {
+    const Affine spans[2] = {affines.at(block * kBlock), affines.at(block * kBlock + kHalf)};
+    const RoundedBlock* inputs = x.rounded + block * x.rounded_rows + rows.begin;
+    for (int64_t n = 0; n < width; n += kStep) {
+      U32 codes[kFastVectors][8];
+      JQ_UNROLL
+      for (int v = 0; v < kFastVectors; ++v) {
+        const uint32_t* from = words.at(block, n + v * kLanes);
+        JQ_UNROLL
+        for (int quad = 0; quad < 8; ++quad) codes[v][quad] = format.bytes(from, quad);
+      }
+      for (int64_t row = 0; row < height; row += kRows) {
+        JQ_UNROLL
+        for (int span = 0; span < kSpans; ++span) {
+          const float* offset = spans[span].offset;
+          accumulate_span<Format::kByteBits, kRows, 8 / kSpans>(
+              codes, span, {spans[span].scale + n, offset ? offset + n : nullptr}, inputs + row,
+              sums + n * height + row * kStep);
+        }
+      }
+    }
+  }
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    float* to = y + row * weight.spec->outputs + outputs.begin;
+    const float* from = sums + (row - rows.begin) * kStep;
+    int64_t n = 0;
+    for (; n + kStep <= width; n += kStep) memcpy(to + n, from + n * height, kStep * sizeof(float));
+    if (n < width) memcpy(to + n, from + n * height, (width - n) * sizeof(float));
+  }
+}
+
+template <class Format>
+void multiply_fast(const Weight& weight, const Activations& x, Range rows, Range outputs,
+                   float* y) {
+  constexpr decltype(&multiply_fast<Format>) kLoops[2][2] = {
+      {multiply_rounded<Format, 1, 1>, multiply_rounded<Format, 1, 2>},
+      {multiply_rounded<Format, kRowStep, 1>, multiply_rounded<Format, kRowStep, 2>}};
+  kLoops[x.rows > 1][weight.group % kBlock != 0](weight, x, rows, outputs, y);
+}
+
+}  // namespace
+}  // namespace jquant
+
+#endif

@@ -1,0 +1,83 @@
+/* The CPU core's interface. It knows neither JAX nor torch.
+ *
+ * Every function is safe to call from several threads. Those that return a string return NULL on
+ * success, and else a static message. Buffer sizes are checked before anything is read. */
+#ifndef JQUANT_H_
+#define JQUANT_H_
+
+#include <stdint.h>
+
+#define JQ_EXPORT __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Raise this, and its twin in library.py, with any change to this file or to the FFI calls. */
+enum { JQ_ABI = 1 };
+
+enum { JQ_F32, JQ_BF16, JQ_F16, JQ_E4M3, JQ_E8M0, JQ_I8, JQ_U8, JQ_DTYPES };
+enum { JQ_INT, JQ_TABLE, JQ_FLOAT };
+enum { JQ_SCALE, JQ_OUTER_SCALE, JQ_ZERO, JQ_OFFSET, JQ_OUTER_OFFSET, JQ_GRIDS };
+
+typedef struct {
+  const void* data;
+  int64_t bytes;
+} jq_buffer;
+
+/* One value per tile of `inputs` x `outputs` weights. Zero inputs: the weight has no such grid. */
+typedef struct {
+  int64_t dtype, inputs, outputs;
+} jq_grid;
+
+/* See spec.py for what a weight means, and layout.py for the order of its codes. */
+typedef struct {
+  int64_t inputs, outputs;
+  int64_t bits, kind;
+  int64_t zero_code;     /* JQ_INT: the code whose value is zero. */
+  int64_t mantissa_bits; /* JQ_FLOAT. */
+  float table[16];       /* JQ_TABLE, and JQ_INT of up to 4 bits: the value of each code. */
+  uint8_t bytes[16];     /* JQ_TABLE: table[i] is about (bytes[i] - 128) * byte_step. */
+  double byte_step;
+  jq_grid grids[JQ_GRIDS];
+} jq_spec;
+
+/* y = x @ weight, as float32 [stack, rows, outputs]. */
+typedef struct {
+  const jq_spec* spec;
+  jq_buffer codes, grids[JQ_GRIDS];
+  float* y;
+  int64_t y_bytes;
+} jq_product;
+
+/* Multiplies float32 x [stack, rows, inputs] by each of `count` stacks of weights. With `fast`, x
+ * may be rounded to int8 in blocks of 32. */
+JQ_EXPORT const char* jq_matmul(jq_buffer x, int64_t stack, int64_t rows,
+                                const jq_product* products, int64_t count, int fast);
+
+/* One new token per sequence attends to the positions that `mask` allows. */
+typedef struct {
+  int64_t batch, heads, kv_heads, length, depth; /* `depth` is a multiple of 16. */
+  int64_t dtype;                                 /* Of the keys and values. */
+  jq_buffer queries;                             /* float32 [batch, heads, depth], scaled. */
+  jq_buffer keys, values;                        /* [batch, kv_heads, length, depth]. */
+  jq_buffer mask;                                /* bool [batch, length]. */
+  float* y;                                      /* Shaped as the queries. */
+} jq_attention;
+
+JQ_EXPORT const char* jq_attend(const jq_attention* attention);
+
+JQ_EXPORT int jq_abi(void);
+
+/* The instruction sets that this CPU has, best first; NULL past the last. */
+JQ_EXPORT const char* jq_isa(int index);
+JQ_EXPORT const char* jq_use_isa(const char* name);
+
+/* How many threads share the work, the caller among them. */
+JQ_EXPORT void jq_use_threads(int count);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* JQUANT_H_ */

@@ -1,0 +1,127 @@
+// A decoding step is hundreds of products of a few microseconds each, about what it takes to wake
+// a thread. So workers spin for a moment after each job, and only then sleep.
+#include "pool.h"
+
+#include <pthread.h>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <system_error>
+#include <thread>
+
+#include "jquant.h"
+
+namespace jquant {
+namespace {
+
+constexpr auto kSpinTime = std::chrono::microseconds(500);
+
+std::atomic<int> wanted_threads{1};
+
+// Spins until `ready`, for a microsecond or two; then lets any waiting thread have the core.
+template <class Ready>
+bool spin_briefly(Ready ready) {
+  for (int i = 0; i < 64; ++i) {
+    if (ready()) return true;
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");
+#endif
+  }
+  std::this_thread::yield();
+  return false;
+}
+
+class Pool {
+ public:
+  // Returns false, having done nothing, if another caller has the pool.
+  bool try_run(int64_t count, void (*task)(const void*, int64_t), const void* context) {
+    std::unique_lock<std::mutex> owner(owner_, std::try_to_lock);
+    if (!owner) return false;
+    hire();
+    task_ = task, context_ = context, count_ = count;
+    unfinished_ = count;
+    unclaimed_ = count;
+    if (sleepers_ > 0) {
+      std::lock_guard<std::mutex> lock(bed_);
+      alarm_.notify_all();
+    }
+    work();
+    while (!spin_briefly([&] { return unfinished_ == 0; })) {
+    }
+    return true;
+  }
+
+ private:
+  void hire() {
+    try {
+      for (; threads_ < wanted_threads; ++threads_) {
+        std::thread([this, rank = threads_] { serve(rank); }).detach();
+      }
+    } catch (const std::system_error&) {
+      wanted_threads = threads_;  // The process may start no more.
+    }
+  }
+
+  // A job cannot end while a claimed task is unfinished, so its fields are stable after a claim.
+  void work() {
+    for (int64_t left = unclaimed_; left > 0;) {
+      if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
+      task_(context_, count_ - left);
+      --unfinished_;
+      left = unclaimed_;
+    }
+  }
+
+  [[noreturn]] void serve(int rank) {
+    auto ready = [&] { return unclaimed_ > 0 && rank < wanted_threads; };
+    for (;;) {
+      auto bedtime = std::chrono::steady_clock::now() + kSpinTime;
+      while (!spin_briefly(ready)) {
+        if (std::chrono::steady_clock::now() < bedtime) continue;
+        std::unique_lock<std::mutex> lock(bed_);
+        ++sleepers_;
+        // Woken too late for one job, it still spins for the next.
+        if (!ready()) alarm_.wait(lock);
+        --sleepers_;
+        if (rank < wanted_threads) bedtime = std::chrono::steady_clock::now() + kSpinTime;
+      }
+      work();
+    }
+  }
+
+  std::mutex owner_, bed_;
+  std::condition_variable alarm_;
+  int threads_ = 1;
+  std::atomic<int> sleepers_{0};
+  alignas(64) std::atomic<int64_t> unclaimed_{0};
+  void (*task_)(const void*, int64_t) = nullptr;
+  const void* context_ = nullptr;
+  int64_t count_ = 0;
+  alignas(64) std::atomic<int64_t> unfinished_{0};
+};
+
+// Never destroyed, as its workers outlive main. A forked child has none, and starts afresh.
+Pool& pool() {
+  static Pool* instance = [] {
+    pthread_atfork(nullptr, nullptr, [] { instance = new Pool; });
+    return new Pool;
+  }();
+  return *instance;
+}
+
+}  // namespace
+
+int thread_count() { return wanted_threads; }
+
+void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context) {
+  if (count > 1 && thread_count() > 1 && pool().try_run(count, task, context)) return;
+  for (int64_t i = 0; i < count; ++i) task(context, i);
+}
+
+}  // namespace jquant
+
+void jq_use_threads(int count) { jquant::wanted_threads = count < 1 ? 1 : count; }

@@ -1,0 +1,19 @@
+// The threads that share a product.
+#pragma once
+
+#include <cstdint>
+
+namespace jquant {
+
+int thread_count();
+
+// Runs `task(context, i)` for each i below `count`, and returns when all are done. The caller
+// takes tasks too, so it never waits for a thread to wake. Tasks must not throw.
+void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context);
+
+template <class Task>
+void parallel_for(int64_t count, const Task& task) {
+  run_tasks(count, [](const void* f, int64_t i) { (*static_cast<const Task*>(f))(i); }, &task);
+}
+
+}  // namespace jquant

@@ -1,0 +1,53 @@
+"""The core as JAX calls, through `jax.ffi`."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jquant.array import QuantArray, matrix_size, parts
+from jquant.cpu import describe, library
+from jquant.spec import GRID_DTYPES, GRIDS
+
+
+def obstacle(q: QuantArray, dtype: jnp.dtype) -> str | None:
+    return describe.obstacle(q.spec, matrix_size(q), _grids(q))
+
+
+def matmul(x: jax.Array, weights: Sequence[QuantArray], fast: bool) -> list[jax.Array]:
+    """The product of x [*stack, rows, in] with each weight [*stack, in, out], in one call."""
+    *stack, rows, inputs = x.shape
+    specs = [
+        describe.describe(q.spec, matrix_size(q), tuple((n, g.dtype) for n, g in _grids(q).items()))
+        for q in weights
+    ]
+    shapes = [jax.ShapeDtypeStruct((*stack, rows, q.shape[-1]), jnp.float32) for q in weights]
+    products = jax.ffi.ffi_call(_target("matmul"), shapes)(
+        x.astype(jnp.float32).reshape(math.prod(stack), rows, inputs),
+        *(part for q in weights for part in (q.codes, *_grids(q).values())),
+        specs=np.concatenate(specs),
+        fast=fast,
+    )
+    return [product.astype(x.dtype) for product in products]
+
+
+def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array) -> jax.Array:
+    """See `jq_attention` in core/jquant.h."""
+    result = jax.ShapeDtypeStruct(queries.shape, jnp.float32)
+    call = jax.ffi.ffi_call(_target("attend"), result, vmap_method="sequential")
+    dtype = np.int64(GRID_DTYPES.index(keys.dtype))
+    return call(queries.astype(jnp.float32), keys, values, mask, dtype=dtype).astype(queries.dtype)
+
+
+def _grids(q: QuantArray) -> dict[str, jax.Array]:
+    return {name: part for name, part in parts(q).items() if name in GRIDS}
+
+
+@functools.cache
+def _target(name: str) -> str:
+    handler = jax.ffi.pycapsule(getattr(library.core(), f"jq_xla_{name}"))
+    jax.ffi.register_ffi_target(f"jquant_{name}", handler, platform="cpu")
+    return f"jquant_{name}"

@@ -1,0 +1,83 @@
+// The core's entry points as XLA custom calls. ffi.py makes the calls.
+#include <string>
+#include <vector>
+
+#include "core/jquant.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace ffi = xla::ffi;
+
+namespace {
+
+template <class Buffer>
+jq_buffer view(const Buffer& buffer) {
+  return {buffer.untyped_data(), int64_t(buffer.size_bytes())};
+}
+
+ffi::Error status(const char* error) {
+  return error ? ffi::Error::InvalidArgument(std::string("jquant: ") + error)
+               : ffi::Error::Success();
+}
+
+// `parts` holds, for each weight, its codes and then the grids that its spec lists.
+ffi::Error matmul(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs parts, ffi::RemainingRets results,
+                  ffi::Span<const int64_t> specs, bool fast) {
+  if (specs.size() * sizeof(int64_t) != results.size() * sizeof(jq_spec)) {
+    return status("there must be one spec for each result");
+  }
+  std::vector<jq_product> products(results.size());
+  size_t used = 0;
+  auto next_part = [&] {
+    auto part = parts.get<ffi::AnyBuffer>(used++);
+    return part.has_value() ? view(*part) : jq_buffer{nullptr, -1};
+  };
+  for (size_t i = 0; i < products.size(); ++i) {
+    jq_product& product = products[i];
+    product.spec = reinterpret_cast<const jq_spec*>(specs.begin()) + i;
+    product.codes = next_part();
+    for (int grid = 0; grid < JQ_GRIDS; ++grid) {
+      if (product.spec->grids[grid].inputs) product.grids[grid] = next_part();
+    }
+    auto y = results.get<ffi::Buffer<ffi::F32>>(i);
+    if (!y.has_value()) return y.error();
+    product.y = (*y)->typed_data();
+    product.y_bytes = (*y)->size_bytes();
+  }
+  auto shape = x.dimensions();
+  return status(jq_matmul(view(x), shape[0], shape[1], products.data(), products.size(), fast));
+}
+
+ffi::Error attend(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer keys, ffi::AnyBuffer values,
+                  ffi::BufferR2<ffi::PRED> mask, ffi::ResultBufferR3<ffi::F32> y, int64_t dtype) {
+  if (keys.dimensions().size() != 4 || y->size_bytes() != queries.size_bytes()) {
+    return status("the cache or the result has the wrong shape");
+  }
+  auto shape = queries.dimensions(), cache = keys.dimensions();
+  jq_attention attention = {shape[0],     shape[1],   cache[1],       cache[2],
+                            shape[2],     dtype,      view(queries),  view(keys),
+                            view(values), view(mask), y->typed_data()};
+  return status(jq_attend(&attention));
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jq_xla_matmul, matmul,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::BufferR3<ffi::F32>>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attr<ffi::Span<const int64_t>>("specs")
+                                  .Attr<bool>("fast"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jq_xla_attend, attend,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::BufferR3<ffi::F32>>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::BufferR2<ffi::PRED>>()
+                                  .Ret<ffi::BufferR3<ffi::F32>>()
+                                  .Attr<int64_t>("dtype"));
+
+#pragma GCC visibility pop

@@ -1,0 +1,1 @@
+"""The one quantizer: it chooses scales, then codes, and packs them."""

@@ -1,0 +1,148 @@
+"""From a float weight to a `QuantArray`."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from jquant.array import QuantArray, float_dtype, is_packed
+from jquant.layout import LAYOUTS, PANEL
+from jquant.quantizer.codes import encode, limits
+from jquant.quantizer.scales import Tiles, choose_range
+from jquant.scheme import Scheme, grid_shape, stored, tile_sizes
+from jquant.spec import Spec, padding_for
+
+# Weights fitted at a time. This bounds the temporaries, and keeps the search in cache.
+_SLAB_SIZE = 2**16
+
+
+def quantize(
+    w: ArrayLike,
+    scheme: str | Scheme,
+    *,
+    axis: int = -2,
+    method: str | None = None,
+    rounding: str | None = None,
+    key: jax.Array | None = None,
+) -> QuantArray:
+    """Packs a weight. Works under `jit` and `vmap`.
+
+    Args:
+        w: A float matrix [in, out], or a stack [..., in, out] of them.
+        scheme: Such as `"int4-g32"`.
+        axis: The axis that groups run along, and that `matmul` should contract: one of the last
+            two. Pass -1 for an embedding table, or for a torch weight [out, in].
+        method: `"search"`, the default, tries several ranges for each group and keeps the one of
+            least error. `"minmax"` spans each group's extremes, and is the default for stochastic
+            rounding, which it keeps unbiased.
+        rounding: `"ties-to-even"` (the default), `"ties-away"` or `"stochastic"`.
+        key: A `jax.random` key, for stochastic rounding.
+
+    Raises:
+        ValueError: If `w` holds NaN or infinity. Under `jit`, that group decodes as NaN instead.
+    """
+    scheme = Scheme.parse(scheme)
+    scheme = dataclasses.replace(
+        scheme,
+        method=scheme.method if method is None else method,
+        rounding=scheme.rounding if rounding is None else rounding,
+    )
+    if scheme.rounding == "stochastic" and key is None:
+        raise ValueError("Stochastic rounding needs a key: pass key=jax.random.key(0).")
+    w = _as_weight(w, axis)
+    q = _quantize(w, key, scheme, transposed=axis % w.ndim == w.ndim - 1)
+    if not isinstance(q.scale, jax.core.Tracer) and _has_nan(q.scale):
+        _refuse_non_finite(np.asarray(w, np.float32))
+    return q
+
+
+def _as_weight(w: ArrayLike, axis: int) -> jax.Array:
+    if is_packed(w):
+        raise ValueError(f"{w!r} is packed already. To change its scheme, dequantize it first.")
+    w = jnp.asarray(w)
+    if w.ndim < 2 or w.size == 0:
+        raise ValueError(f"A weight needs two or more axes and some values, not shape {w.shape}.")
+    if axis not in (-2, -1, w.ndim - 2, w.ndim - 1):
+        raise ValueError(
+            f"axis={axis} is not one of the last two axes of shape {w.shape}. Leading axes are "
+            "stacks; move the axis to be grouped with jnp.moveaxis."
+        )
+    return w.astype(jnp.float32 if w.dtype == jnp.float64 else float_dtype(w.dtype))
+
+
+def _has_nan(scale: jax.Array) -> bool:
+    return any(np.isnan(np.asarray(shard.data)).any() for shard in scale.addressable_shards)
+
+
+def _refuse_non_finite(w: np.ndarray) -> None:
+    first = tuple(np.argwhere(~np.isfinite(w))[0].tolist())
+    raise ValueError(
+        f"The weight of shape {w.shape} holds {w[first]} at {list(first)}. NaN and infinity "
+        "cannot be quantized: repair the weight, or leave it in float."
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("scheme", "transposed"))
+def _quantize(w: jax.Array, key: jax.Array | None, scheme: Scheme, transposed: bool) -> QuantArray:
+    if w.ndim > 2:
+        keys = None if key is None else jax.random.split(key, len(w))
+        return lax.map(lambda pair: _quantize(*pair, scheme, transposed), (w, keys))
+    w = lax.stop_gradient(w)
+    inputs, outputs = w.shape[::-1] if transposed else w.shape
+    spec = Spec(stored(scheme), w.dtype, transposed, padding_for(inputs, outputs))
+    outer = _outer_scale(w, scheme) if scheme.row.two_level else None
+    width, out_axis = _slab_width(scheme, inputs, outputs), 0 if transposed else 1
+
+    def fit(start: jax.Array | int, width: int) -> dict[str, jax.Array]:
+        slab = lax.dynamic_slice_in_dim(w, start, width, out_axis).astype(jnp.float32)
+        slab = slab if outer is None else slab / outer
+        slab_key = None if key is None else jax.random.fold_in(key, start)
+        return _quantize_slab(slab.T if transposed else slab, scheme, slab_key)
+
+    slabs = lax.map(lambda start: fit(start, width), jnp.arange(0, outputs - width + 1, width))
+    parts = jax.tree.map(lambda part: part.swapaxes(0, 1).reshape(part.shape[1], -1), slabs)
+    if rest := outputs % width:
+        parts = jax.tree.map(lambda *both: jnp.hstack(both), parts, fit(outputs - rest, rest))
+    return QuantArray(spec, outer_scale=outer, **parts)
+
+
+def _outer_scale(w: jax.Array, scheme: Scheme) -> jax.Array:
+    """The factor that brings the matrix's largest scale to the top of the scales' type."""
+    peak = jnp.where(jnp.isfinite(w), jnp.abs(w), 0).max(keepdims=True).astype(jnp.float32)
+    outer = peak / (limits(scheme)[1] * float(jnp.finfo(scheme.row.scale_dtype).max))
+    return jnp.where(outer > 0, outer, 1)
+
+
+def _slab_width(scheme: Scheme, inputs: int, outputs: int) -> int:
+    """Whole tiles and panels; if possible a divisor of `outputs`, to compile only one shape."""
+    unit = math.lcm(PANEL, tile_sizes(scheme.tile, inputs, outputs)[1])
+    widths = range(max(_SLAB_SIZE // inputs // unit, 1) * unit, 0, -unit)
+    return min(next((width for width in widths if outputs % width == 0), widths[0]), outputs)
+
+
+def _quantize_slab(w: jax.Array, scheme: Scheme, key: jax.Array | None) -> dict[str, jax.Array]:
+    inputs, outputs = w.shape
+    weights = _split_tiles(w, scheme, mode="edge")
+    finite = jnp.isfinite(weights)
+    importance = _split_tiles(jnp.ones_like(w), scheme, mode="constant")
+    tiles = Tiles(jnp.where(finite, weights, 0), importance, scheme)
+    fit = choose_range(tiles)
+
+    codes = encode(tiles.positions(fit), scheme, key)
+    codes = codes.reshape(math.prod(codes.shape[:2]), -1)[:inputs, :outputs]
+    codes = jnp.pad(codes, [(0, extra) for extra in padding_for(inputs, outputs)])
+    scale = jnp.where(finite.all((1, 3), keepdims=True), fit.scale, jnp.nan)
+    grids = {"scale": scale} if fit.offset is None else {"scale": scale, "offset": fit.offset}
+    grids = {name: grid[:, 0, :, 0].astype(scheme.row.scale_dtype) for name, grid in grids.items()}
+    return {"codes": LAYOUTS["panels"].pack(codes, scheme.bits), **grids}
+
+
+def _split_tiles(w: jax.Array, scheme: Scheme, mode: str) -> jax.Array:
+    (rows, columns), (down, across) = (f(scheme.tile, *w.shape) for f in (tile_sizes, grid_shape))
+    w = jnp.pad(w, [(0, -w.shape[0] % rows), (0, -w.shape[1] % columns)], mode)
+    return w.reshape(down, rows, across, columns)

@@ -1,0 +1,207 @@
+"""Choosing each tile's scale and offset.
+
+Weights come as tiles, [in tiles, tile's inputs, out tiles, tile's outputs]. Every candidate is
+rounded to its stored type before it is judged, so the error that wins is the error one gets.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+from jax import lax
+
+from jquant.quantizer.codes import limits, nearest_value, power_of_two
+from jquant.scheme import Scheme
+
+_WITHIN_TILE = (1, 3)
+
+
+class Range(NamedTuple):
+    """A tile decodes as `scale * value + offset`."""
+
+    scale: jax.Array
+    offset: jax.Array | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """Finite float32 weights to be fitted.
+
+    Attributes:
+        weights: The tiles. Padding repeats a weight of its own tile.
+        importance: How much each weight's error counts; zero for padding.
+        scheme: The format, and the method.
+    """
+
+    weights: jax.Array
+    importance: jax.Array | float
+    scheme: Scheme
+
+    def positions(self, fit: Range) -> jax.Array:
+        """The weights in the units of the format's table."""
+        shifted = self.weights if fit.offset is None else self.weights - fit.offset
+        return shifted / jnp.where(fit.scale == 0, jnp.inf, fit.scale)
+
+    def total(self, terms: jax.Array) -> jax.Array:
+        return (self.importance * terms).sum(_WITHIN_TILE, keepdims=True)
+
+
+def choose_range(tiles: Tiles) -> Range:
+    scheme = tiles.scheme
+    low = tiles.weights.min(_WITHIN_TILE, keepdims=True)
+    high = tiles.weights.max(_WITHIN_TILE, keepdims=True)
+    textbook = (_symmetric_range if scheme.symmetric else _covering_range)(low, high, scheme)
+    # A search clips the largest weights, which would bias stochastic rounding.
+    if scheme.method == "minmax" or (scheme.method is None and scheme.rounding == "stochastic"):
+        return textbook
+    search = _search_symmetric if scheme.symmetric else _search_asymmetric
+    return search(tiles, low, high, textbook)
+
+
+def _symmetric_range(low: jax.Array, high: jax.Array, scheme: Scheme) -> Range:
+    least, greatest = limits(scheme)
+    if scheme.row.scale_dtype is ml_dtypes.float8_e8m0fnu:
+        # The OCP MX rule: the peak falls in the format's top binade.
+        scale = _floor_power(jnp.maximum(high, -low)) / 2 ** math.floor(math.log2(greatest))
+    else:
+        scale = jnp.maximum(high / greatest, low / least)
+    return Range(_storable(scale, scheme))
+
+
+def _covering_range(low: jax.Array, high: jax.Array, scheme: Scheme) -> Range:
+    """Minimum to maximum, rounded outward so that nothing is clipped."""
+    offset, steps = -_bfloat16_above(-low), limits(scheme)[1]
+    return Range(_bfloat16_above((high / 2 - offset / 2) / (steps / 2)), offset)
+
+
+def _search_symmetric(tiles: Tiles, low: jax.Array, high: jax.Array, textbook: Range) -> Range:
+    peak = jnp.where(high >= -low, high, low)
+    if tiles.scheme.row.kind == "float":
+        peak = jnp.abs(peak)
+
+    def attempt(target: jax.Array) -> tuple[jax.Array, Range]:
+        scale = jnp.where(target == 0, textbook.scale, _storable(peak / target, tiles.scheme))
+        return _refit_scale(tiles, scale, unit=jnp.abs(peak))
+
+    return _best(attempt, np.append(0, _peak_targets(tiles)), textbook)
+
+
+def _peak_targets(tiles: Tiles) -> np.ndarray:
+    """Where in the table to try putting a tile's largest weight.
+
+    Integers and tables are lopsided, so both ends are tried; the negative one by a negative
+    scale. Larger tiles have peaks further from their bulk, and gain from clipping harder.
+    """
+    values = np.unique(tiles.scheme.table[np.isfinite(tiles.scheme.table)])
+    reach, count = _reach(tiles)
+    top_gap, bottom_gap = values[-1] - values[-2], values[0] - values[1]
+    if tiles.scheme.row.kind == "float":
+        return values[-1] + top_gap * np.linspace(-1, reach, 2 * count)
+    beyond = np.linspace(-0.6, reach, count)
+    return np.concatenate([values[0] + bottom_gap * beyond, values[-1] + top_gap * beyond])
+
+
+def _reach(tiles: Tiles) -> tuple[float, int]:
+    """By how many steps the extremes may overshoot the table, and how many tries that takes."""
+    size = math.prod(tiles.weights.shape[axis] for axis in _WITHIN_TILE)
+    doublings = max(math.log2(size) - 5, 0)
+    return 0.6 + 0.6 * doublings, 4 + math.ceil(doublings)
+
+
+def _refit_scale(tiles: Tiles, scale: jax.Array, unit: jax.Array) -> tuple[jax.Array, Range]:
+    """Keeps the codes that `scale` gives, and fits the scale to them by least squares."""
+    positions = tiles.positions(Range(scale))
+    values = nearest_value(positions, tiles.scheme)
+    miss = positions - values
+    squares, cross, error = map(tiles.total, (values * values, values * miss, miss * miss))
+    fitted = _storable(scale * (1 + _ratio(cross, squares)), tiles.scheme)
+    growth = _ratio(fitted - scale, scale)
+    error += growth * (growth * squares - 2 * cross)
+    return _in_units(error, scale, unit), Range(fitted)
+
+
+def _search_asymmetric(tiles: Tiles, low: jax.Array, high: jax.Array, textbook: Range) -> Range:
+    steps = limits(tiles.scheme)[1]
+    reach, count = _reach(tiles)
+    trims = [(0.0, 0.0), (0.0, reach), (reach, 0.0), (-0.3, 0.3), (0.3, -0.3)]
+    trims += [(trim, trim) for trim in np.linspace(0, reach, count)[1:]]
+
+    def attempt(trim: jax.Array) -> tuple[jax.Array, Range]:
+        assert textbook.offset is not None
+        scale = _storable(textbook.scale * (steps / (steps + trim.sum())), tiles.scheme)
+        offset = _storable(textbook.offset + trim[0] * scale, tiles.scheme)
+        return _refit_range(tiles, scale, offset, unit=textbook.scale)
+
+    return _best(attempt, np.array(trims), textbook)
+
+
+def _refit_range(
+    tiles: Tiles, scale: jax.Array, offset: jax.Array, unit: jax.Array
+) -> tuple[jax.Array, Range]:
+    """As `_refit_scale`, with an offset. It is rounded first, and the scale makes up for that."""
+    positions = tiles.positions(Range(scale, offset))
+    values = nearest_value(positions, tiles.scheme)
+    miss = positions - values
+    terms = jnp.ones_like(values), values, miss, values * values, values * miss, miss * miss
+    count, total, bias, squares, cross, error = map(tiles.total, terms)
+    shift = _ratio(squares * bias - total * cross, squares * count - total * total)
+    fitted_offset = _storable(offset + shift * scale, tiles.scheme)
+    shift = _ratio(fitted_offset - offset, scale)
+    cross -= shift * total
+    fitted = _storable(scale * (1 + _ratio(cross, squares)), tiles.scheme)
+    growth = _ratio(fitted - scale, scale)
+    refit = error + shift * (shift * count - 2 * bias) + growth * (growth * squares - 2 * cross)
+    fit = _where(refit < error, Range(fitted, fitted_offset), Range(scale, offset))
+    return _in_units(jnp.minimum(refit, error), scale, unit), fit
+
+
+def _best(
+    attempt: Callable[[jax.Array], tuple[jax.Array, Range]], tries: np.ndarray, start: Range
+) -> Range:
+    def keep_better(best: tuple[jax.Array, Range], trial: jax.Array) -> tuple[tuple, None]:
+        error, fit = attempt(trial)
+        better = (error < best[0]) & jnp.isfinite(fit.scale)
+        return (jnp.where(better, error, best[0]), _where(better, fit, best[1])), None
+
+    first = jnp.full_like(start.scale, jnp.inf), start
+    return lax.scan(keep_better, first, tries.astype(np.float32))[0][1]
+
+
+def _where(condition: jax.Array, chosen: Range, other: Range) -> Range:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+
+
+def _in_units(error: jax.Array, scale: jax.Array, unit: jax.Array) -> jax.Array:
+    """Makes errors measured in different scales comparable, without underflow or overflow."""
+    return jnp.where(scale == 0, jnp.inf, error * jnp.square(_ratio(scale, unit)))
+
+
+def _ratio(numerator: jax.Array, denominator: jax.Array) -> jax.Array:
+    return numerator / jnp.where(denominator == 0, jnp.inf, denominator)
+
+
+def _storable(scale: jax.Array, scheme: Scheme) -> jax.Array:
+    """The nearest float32 that the format's type of scale holds."""
+    dtype = scheme.row.scale_dtype
+    if dtype is ml_dtypes.float8_e8m0fnu:
+        return jnp.maximum(_floor_power(scale * math.sqrt(2)), 2.0**-126)
+    if dtype is ml_dtypes.float8_e4m3fn:
+        return nearest_value(scale, Scheme.parse("fp8"))
+    # XLA may skip a cast to a narrower type and back, but never this.
+    return lax.reduce_precision(scale, exponent_bits=8, mantissa_bits=7)
+
+
+def _floor_power(x: jax.Array) -> jax.Array:
+    return power_of_two((lax.bitcast_convert_type(x, jnp.int32) >> 23 & 0xFF) - 127)
+
+
+def _bfloat16_above(x: jax.Array) -> jax.Array:
+    """The least bfloat16 at or above `x`, forgiving the last bits of a float32 division."""
+    bits = lax.bitcast_convert_type(x, jnp.int32)
+    above = lax.bitcast_convert_type((bits + jnp.where(x > 0, 0xFFFC, 0)) & -0x10000, jnp.float32)
+    return jnp.minimum(above, float(jnp.finfo(jnp.bfloat16).max))

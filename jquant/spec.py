@@ -1,0 +1,53 @@
+"""The parts of a packed weight, and the static facts that say how to read them.
+
+    W[k, n] = scale * outer_scale * (table[code[k, n]] - zero) + offset * outer_offset
+
+Each factor is a grid with one entry per tile. Only `scale` is always there. If there is an
+`order`, stored input `k` is the weight's input `order[k]`.
+"""
+
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from jquant.layout import BLOCK, PANEL
+from jquant.scheme import Scheme, Tile
+
+GRIDS = ("scale", "outer_scale", "zero", "offset", "outer_offset")
+PARTS = ("codes", *GRIDS, "order")
+
+FLOAT_DTYPES = tuple(map(np.dtype, (np.float32, ml_dtypes.bfloat16, np.float16)))
+# The C core numbers these by their position.
+GRID_DTYPES = (
+    *FLOAT_DTYPES,
+    *map(np.dtype, (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu, np.int8, np.uint8)),
+)
+
+
+class Spec(NamedTuple):
+    """All that is static about a packed weight. A tuple, as `jit` compares it at every call.
+
+    Attributes:
+        scheme: The format, and the tile of `scale`, `zero` and `offset`.
+        dtype: The float type that the weight decodes to.
+        transposed: Whether the weight's shape ends in [out, in], not [in, out].
+        padding: The inputs and outputs added in memory. Sizes follow from it and from the codes,
+            so they stay true inside `shard_map`.
+        outer_tile: The tile of `outer_scale` and `outer_offset`.
+        layout: The order of the codes in memory; a key of `layout.LAYOUTS`.
+    """
+
+    scheme: Scheme
+    dtype: np.dtype
+    transposed: bool
+    padding: tuple[int, int]
+    outer_tile: Tile = (None, None)
+    layout: str = "panels"
+
+    def tile(self, grid: str) -> Tile:
+        return self.outer_tile if grid.startswith("outer") else self.scheme.tile
+
+
+def padding_for(inputs: int, outputs: int) -> tuple[int, int]:
+    return -inputs % BLOCK, -outputs % PANEL

@@ -1,0 +1,30 @@
+import hypothesis
+import pytest
+
+from jquant.cpu import library
+from jquant.errors import notice_once
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_notices():
+    notice_once.cache_clear()
+
+
+@pytest.fixture
+def each_instruction_set():
+    """Switches the core to each path that this CPU has, in turn. Compiled programs are reused."""
+    if reason := library.obstacle():
+        pytest.skip(reason)
+
+    def switch():
+        for name in library.instruction_sets():
+            assert library.core().jq_use_isa(name.encode()) is None
+            yield name
+
+    yield switch
+    library.core().jq_use_isa(library.instruction_set().encode())
