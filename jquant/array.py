@@ -166,9 +166,20 @@ def _flatten_with_keys(q: QuantArray) -> tuple[list[tuple[Any, Any]], Spec]:
     return list(zip(map(jax.tree_util.GetAttrKey, names), _flatten(q)[0], strict=True)), q.spec
 
 
+def _to_state(q: QuantArray) -> dict[str, Any]:
+    # Linen also passes each attribute of a module through its state, traced or not.
+    concrete = all(
+        isinstance(part, jax.Array | np.ndarray) and not isinstance(part, jax.core.Tracer)
+        for part in parts(q).values()
+    )
+    return to_plain(q).to_arrays() if concrete else {"traced": parts(q)}
+
+
 def _from_state(target: QuantArray, state: object) -> QuantArray:
     if not isinstance(state, dict):
         raise ValueError(f"Cannot restore a float array into {target!r}. Use jquant.quantize_tree.")
+    if "traced" in state:
+        return dataclasses.replace(target, **state["traced"])
     q = from_plain(PlainTensor.from_arrays(state))
     if (q.scheme, q.shape) != (target.scheme, target.shape):
         raise ValueError(f"The state holds {q!r}, but the target is {target!r}.")
@@ -178,6 +189,4 @@ def _from_state(target: QuantArray, state: object) -> QuantArray:
 jax.tree_util.register_pytree_with_keys(
     QuantArray, _flatten_with_keys, lambda spec, leaves: QuantArray(spec, *leaves), _flatten
 )
-flax.serialization.register_serialization_state(
-    QuantArray, lambda q: to_plain(q).to_arrays(), _from_state
-)
+flax.serialization.register_serialization_state(QuantArray, _to_state, _from_state)

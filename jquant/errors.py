@@ -2,9 +2,12 @@
 
 import difflib
 import functools
+import re
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+
+_CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class FallbackWarning(UserWarning):
@@ -37,3 +40,8 @@ def naming(subject: object) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"{subject}: {error}") from None
+
+
+def printable(text: str) -> str:
+    """Text from a file or a model, with the control codes that a terminal would obey spelt out."""
+    return _CONTROL_CODES.sub(lambda code: f"\\x{ord(code[0]):02x}", text)

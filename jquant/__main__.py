@@ -1,0 +1,3 @@
+from jquant.cli import main
+
+main()

@@ -1,0 +1,163 @@
+"""Safetensors files, alone or under an index, read one tensor at a time."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jquant.textfiles import read_json
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+SHARD_BYTES = 2**30
+
+_DTYPES = {
+    "BOOL": np.bool_,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "C64": np.complex64,
+    **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
+    **{f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)},
+}
+
+
+class Entry(NamedTuple):
+    """Where a tensor lies."""
+
+    file: Path
+    offset: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+    def read(self) -> np.ndarray:
+        # A mapping would count every page read against the process's memory.
+        array = np.empty(self.shape, self.dtype)
+        with open(self.file, "rb") as file:
+            file.seek(self.offset)
+            if file.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
+                raise OSError(f"{self.file} was cut short while it was being read.")
+        return array
+
+
+def scan(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
+    """The tensors and the metadata of a file, or of a folder's shards."""
+    if not path.is_dir():
+        return _scan_file(path)
+    if (path / INDEX).exists() and not (path / SINGLE).exists():
+        return _scan_index(path)
+    files = [path / SINGLE] if (path / SINGLE).exists() else sorted(path.glob("*.safetensors"))
+    if len(files) != 1:
+        raise FileNotFoundError(
+            f"{path} has neither {SINGLE} nor {INDEX}. jquant reads weights from safetensors files."
+        )
+    return _scan_file(files[0])
+
+
+def _scan_index(folder: Path) -> tuple[dict[str, Entry], dict[str, str]]:
+    homes = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(homes, dict) or not all(isinstance(file, str) for file in homes.values()):
+        raise ValueError(f"{folder / INDEX} has no 'weight_map' from tensors to files.")
+    shards, metadata = {}, {}
+    for file in sorted(set(homes.values())):
+        if Path(file).name != file or file in ("", ".."):
+            raise ValueError(f"{folder / INDEX} names {file!r}, which is outside its folder.")
+        shards[file], more = _scan_file(folder / file)
+        metadata |= more
+    for name, file in homes.items():
+        if name not in shards[file]:
+            raise ValueError(
+                f"{folder / file} lacks the tensor {name!r}, which {INDEX} puts there."
+            )
+    return {name: shards[file][name] for name, file in homes.items()}, metadata
+
+
+def _scan_file(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
+    _validate(path)
+    # The library's NumPy reader has no 8-bit floats, so the checked header is read here.
+    with open(path, "rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+    metadata, entries = header.pop("__metadata__", None) or {}, {}
+    for name, fields in header.items():
+        if fields["dtype"] not in _DTYPES:
+            raise ValueError(f"{path}: jquant cannot read {name!r}, of type {fields['dtype']}.")
+        dtype, start = np.dtype(_DTYPES[fields["dtype"]]), fields["data_offsets"][0]
+        entries[name] = Entry(path, 8 + size + start, dtype, tuple(fields["shape"]))
+    return entries, metadata
+
+
+def _validate(path: Path) -> None:
+    """Has the library check every size in the header against the file."""
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} does not exist, so the checkpoint is missing or partial.")
+    with open(path, "rb") as file:
+        if file.read(32).startswith(b"version https://git-lfs"):
+            raise OSError(f"{path} is a Git LFS pointer, not the weights. Run 'git lfs pull'.")
+    try:
+        with safetensors.safe_open(path, "numpy"):
+            pass
+    except safetensors.SafetensorError as error:
+        raise OSError(
+            f"{path} is truncated, damaged or not a safetensors file ({error}). Fetch it again."
+        ) from None
+
+
+def write(
+    folder: Path, groups: Iterable[Mapping[str, np.ndarray]], metadata: dict[str, str]
+) -> None:
+    """Writes shards as they fill, keeping each group of tensors in one shard."""
+    shards: list[dict[str, int]] = []
+    pending: dict[str, np.ndarray] = {}
+    size = 0
+
+    def flush() -> None:
+        write_file(folder / str(len(shards)), pending, metadata)
+        shards.append({name: array.nbytes for name, array in pending.items()})
+        pending.clear()
+
+    for group in groups:
+        group_size = sum(array.nbytes for array in group.values())
+        if pending and size + group_size > SHARD_BYTES:
+            flush()
+            size = 0
+        pending |= group
+        size += group_size
+    flush()
+    _name_shards(folder, shards)
+
+
+def write_file(path: Path, arrays: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:
+    storable = set(map(np.dtype, _DTYPES.values()))
+    for name, array in arrays.items():
+        if array.dtype not in storable:
+            raise ValueError(f"Cannot save {name!r}: safetensors has no type {array.dtype}.")
+    path.touch()
+    mode = path.stat().st_mode  # The library's own file would ignore the umask.
+    try:
+        contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+        safetensors.numpy.save_file(contiguous, path, metadata)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"Cannot write the checkpoint in {path.parent.parent}: {error}") from None
+    os.chmod(path, mode)
+
+
+def _name_shards(folder: Path, shards: list[dict[str, int]]) -> None:
+    if len(shards) == 1:
+        os.rename(folder / "0", folder / SINGLE)
+        return
+    homes: dict[str, str] = {}
+    for number, shard in enumerate(shards):
+        file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
+        os.rename(folder / str(number), folder / file)
+        homes |= dict.fromkeys(shard, file)
+    total = sum(sum(shard.values()) for shard in shards)
+    index = {"metadata": {"total_size": total}, "weight_map": homes}
+    (folder / INDEX).write_text(json.dumps(index, indent=2))

@@ -1,0 +1,107 @@
+"""Writes a checkpoint."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jquant.checkpoint import atomic, shards
+from jquant.checkpoint.plain import PlainTensor
+from jquant.checkpoint.reader import CONFIG, FORMAT_VERSION, MARKER, Tensor
+from jquant.textfiles import read_json
+
+QUANTIZATION_CONFIG = {"quant_method": "jquant", "format_version": FORMAT_VERSION}
+# What a model's folder holds beside its config and weights.
+COMPANIONS = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+
+
+def write_checkpoint(
+    path: str | os.PathLike[str],
+    tensors: Iterable[tuple[str, Tensor]],
+    *,
+    files: Mapping[str, bytes] | None = None,
+    tree: Any = None,
+) -> None:
+    """Writes a folder with `files` in it; or, if `path` ends in .safetensors, that one file.
+
+    An older checkpoint there is replaced whole or not at all. Other files in its folder stay.
+    """
+    path = Path(path)
+    check_destination(path)
+    header = {"format_version": FORMAT_VERSION} | ({} if tree is None else {"tree": tree})
+    metadata = {"format": "pt", "jquant": json.dumps(header, separators=(",", ":"))}
+    with atomic.replacing(path) as draft:
+        if files is None and path.suffix == ".safetensors" and not path.is_dir():
+            arrays = {name: array for group in _groups(tensors) for name, array in group.items()}
+            shards.write_file(draft, arrays, metadata)
+            return
+        draft.mkdir()
+        shards.write(draft, _groups(tensors), metadata)
+        default = {CONFIG: json.dumps({"quantization_config": QUANTIZATION_CONFIG}).encode()}
+        for name, content in (files or default).items():
+            (draft / name).write_bytes(content)
+        _keep_other_files(path, draft)
+
+
+def check_destination(path: Path) -> None:
+    """Refuses to overwrite anything but a checkpoint that jquant wrote."""
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())) and not _is_ours(path):
+        raise FileExistsError(
+            f"{path} exists and is not a jquant checkpoint, so it is left alone. "
+            "Choose a new or empty folder."
+        )
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        fields = read_json(path / CONFIG).get("quantization_config") if path.is_dir() else None
+        if isinstance(fields, dict):
+            return fields.get("quant_method") == "jquant"
+        return "jquant" in shards.scan(path)[1]
+    except (OSError, ValueError):
+        return False
+
+
+def _groups(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, np.ndarray]]:
+    seen: set[str] = set()
+    for name, tensor in tensors:
+        if isinstance(tensor, PlainTensor):
+            group = {name: MARKER} | {f"{name}.{k}": part for k, part in tensor.to_arrays().items()}
+        else:
+            group = {name: tensor}
+        if repeated := seen & group.keys():
+            raise ValueError(f"Two tensors would both be saved as {min(repeated)!r}. Rename one.")
+        seen |= group.keys()
+        yield group
+
+
+def _keep_other_files(old: Path, draft: Path) -> None:
+    def ours(folder: str, names: list[str]) -> set[str]:
+        if Path(folder) != old:
+            return set()
+        weights = {file.name for file in old.glob("model-*-of-*.safetensors")}
+        return {CONFIG, shards.SINGLE, shards.INDEX, *COMPANIONS, *weights}
+
+    if old.is_dir():
+        shutil.copytree(old, draft, True, ours, _link_or_copy, dirs_exist_ok=True)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)

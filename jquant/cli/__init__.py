@@ -1,0 +1,45 @@
+"""The command line. Commands import JAX only when they run, so that help comes at once."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+from jquant.cli.generate import generate
+from jquant.cli.inspect import inspect
+from jquant.cli.quantize import quantize
+from jquant.errors import printable
+
+
+@click.group(
+    commands=[generate, quantize, inspect], context_settings={"help_option_names": ["-h", "--help"]}
+)
+@click.version_option(package_name="jquant")
+def commands() -> None:
+    """Run language models from packed low-bit weights."""
+
+
+def main(args: Sequence[str] | None = None) -> NoReturn:
+    """Exits with 1 for bad input, 2 for bad usage, and 130 at Ctrl-C."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+            sys.exit(commands.main(args, prog_name="jquant", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.Abort:
+        _say("interrupted")
+        sys.exit(130)
+    except (ValueError, OSError) as error:
+        if os.environ.get("JQUANT_TRACEBACK"):
+            raise
+        _say(f"error: {error}")
+        sys.exit(1)
+
+
+def _say(message: str) -> None:
+    click.echo(f"jquant: {printable(message)}", err=True)

@@ -1,0 +1,70 @@
+"""What the commands share."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from jquant.errors import printable
+
+if TYPE_CHECKING:
+    from jquant.models.language_model import LanguageModel
+    from jquant.report import Row
+
+QUANT_HELP = "A scheme such as int4, nf4 or int8-g64, or a JSON config file."
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
+
+
+def load(model: str, quant: str | None, **options: Any) -> "LanguageModel":
+    """`load_model`, with a progress bar on stderr while it quantizes."""
+    from rich.console import Console
+    from rich.progress import Progress, TextColumn
+
+    from jquant.models.loading import load_model
+
+    _keep_compiled_programs()
+    if quant is None:
+        return load_model(model, **options)
+    layer = TextColumn("{task.fields[layer]}", markup=False)
+    bar = Progress(*Progress.get_default_columns(), layer, console=Console(stderr=True))
+    task = bar.add_task("Quantizing", layer="")
+
+    def advance(name: str, weights: int, total: int) -> None:
+        bar.update(task, advance=weights, total=total, layer=printable(name))
+        bar.start()  # Not before now, as a download draws bars of its own.
+
+    try:
+        lm = load_model(model, quant, progress=advance, **options)
+        bar.update(task, layer="")
+        return lm
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+
+
+def print_summary(rows: Sequence["Row"], as_json: bool) -> None:
+    from jquant.report import render
+
+    if not as_json:
+        click.echo(render(rows))
+        return
+    totals = {key: sum(getattr(row, key) for row in rows) for key in ("weights", "bytes")}
+    click.echo(json.dumps({**totals, "tensors": [row._asdict() for row in rows]}))
+
+
+def _keep_compiled_programs() -> None:
+    """Turns on JAX's persistent cache, unless the user has set it up or its folder is read-only."""
+    import jax
+
+    if jax.config.jax_compilation_cache_dir is not None:
+        return
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jquant"
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError):
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

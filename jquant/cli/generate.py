@@ -1,0 +1,108 @@
+"""`jquant generate`."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from jquant.cli.common import QUANT_HELP, json_option, load
+from jquant.errors import printable
+
+
+@click.command()
+@click.argument("model")
+@click.option("--prompt", "-p", required=True, help="The question, or the text to continue.")
+@click.option("--quant", help=f"{QUANT_HELP} By default the weights stay as they are.")
+@click.option("--max-new-tokens", "-n", type=click.IntRange(1), default=256, show_default=True)
+@click.option("--temperature", type=float, help="Sample, where the default is greedy.")
+@click.option("--top-k", type=int)
+@click.option("--top-p", type=float)
+@click.option("--seed", type=int)
+@click.option("--chat/--no-chat", default=None, help="By default, chat if there is a template.")
+@click.option(
+    "--precision", type=click.Choice(["fast", "exact"]), default="fast", show_default=True
+)
+@click.option("--dtype", type=click.Choice(["float32", "bfloat16", "float16"]))
+@json_option
+@click.pass_context
+def generate(
+    context: click.Context,
+    model: str,
+    prompt: str,
+    quant: str | None,
+    max_new_tokens: int,
+    chat: bool | None,
+    precision: str,
+    dtype: str | None,
+    as_json: bool,
+    **sampling: Any,
+) -> None:
+    """Stream an answer from MODEL, a Hugging Face name or a folder."""
+    from jquant.models.sampling import make_sampler
+    from jquant.report import rows
+
+    make_sampler(**sampling)  # A bad setting should not wait for the model.
+    lm = load(model, quant, dtype=dtype, precision=precision)
+    ids = lm._text.encode(prompt, chat)
+    if context.get_parameter_source("max_new_tokens") is click.core.ParameterSource.DEFAULT:
+        max_new_tokens = max(min(max_new_tokens, lm._model.context - len(ids)), 1)
+
+    times, text = [time.perf_counter()], ""
+    tokens = _timed(lm._stream_ids(ids, max_new_tokens, **sampling), times)
+    for piece in lm._text.decode(token for token in tokens if token not in lm._stop_ids):
+        text += piece
+        if not as_json:
+            click.echo(printable(piece), nl=False)
+
+    figures = _figures(times, len(ids), sum(row.bytes for row in rows(lm)))
+    if as_json:
+        click.echo(json.dumps({"text": text, **figures}))
+    else:
+        click.echo()
+        click.echo(_describe(figures), err=True)
+
+
+def _timed(tokens: Iterator[int], times: list[float]) -> Iterator[int]:
+    for token in tokens:
+        times.append(time.perf_counter())
+        yield token
+
+
+def _figures(times: list[float], prompt_tokens: int, weight_bytes: int) -> dict[str, Any]:
+    from jquant.models.generation import STREAM_RUN
+
+    # The first token and the first run after it wait for the compiler.
+    steady = times[1 + STREAM_RUN :]
+    rate = (len(steady) - 1) / (steady[-1] - steady[0]) if len(steady) > 1 else None
+    return {
+        "prompt_tokens": prompt_tokens,
+        "new_tokens": len(times) - 1,
+        "seconds_to_first_token": times[1] - times[0],
+        "tokens_per_second": rate or (len(times) - 1) / (times[-1] - times[0]),
+        "weight_bytes": weight_bytes,
+        "peak_memory_bytes": _peak_memory(),
+    }
+
+
+def _describe(figures: dict[str, Any]) -> str:
+    from jquant.report import format_bytes
+
+    peak = figures["peak_memory_bytes"]
+    return (
+        f"\n{figures['new_tokens']} tokens at {figures['tokens_per_second']:.1f} tokens/s, the "
+        f"first after {figures['seconds_to_first_token']:.2f} s. "
+        f"Memory: {format_bytes(figures['weight_bytes'])} of weights"
+        f"{f', {format_bytes(peak)} for the process at its peak' if peak else ''}."
+    )
+
+
+def _peak_memory() -> int | None:
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024

@@ -1,0 +1,39 @@
+"""`jquant inspect`."""
+
+from typing import Any
+
+import click
+
+from jquant.cli.common import json_option, print_summary
+
+
+@click.command()
+@click.argument("model")
+@json_option
+def inspect(model: str, as_json: bool) -> None:
+    """Show the layers, schemes and sizes of MODEL: a Hugging Face name, a folder or a file."""
+    import jax
+
+    from jquant.array import QuantArray
+    from jquant.checkpoint.plain import PlainTensor
+    from jquant.checkpoint.reader import Checkpoint
+    from jquant.models.hub import weights_path
+    from jquant.report import name_of, rows_of
+
+    def outline(name: str) -> Any:
+        """The tensor is read, and so checked, but only its shapes are kept."""
+        tensor = checkpoint[name]
+        arrays = tensor.to_memory() if isinstance(tensor, PlainTensor) else tensor
+        shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), arrays)
+        return QuantArray(tensor.spec, **shapes) if isinstance(tensor, PlainTensor) else shapes
+
+    checkpoint = Checkpoint(weights_path(model))
+    arrays = [(name_of(tuple(name.split("."))), outline(name)) for name in checkpoint]
+    print_summary(rows_of(arrays, _ties(checkpoint.config, [name for name, _ in arrays])), as_json)
+
+
+def _ties(config: dict[str, Any], layers: list[str]) -> dict[str, str]:
+    """A language model whose file has no head uses its table for one."""
+    tables = [name for name in layers if name.rpartition(".")[2] in ("embed_tokens", "wte")]
+    tied = "model_type" in config and "lm_head" not in layers and len(tables) == 1
+    return {"lm_head": tables[0]} if tied else {}

@@ -1,0 +1,95 @@
+"""Drop-in replacements for `nn.Dense` and `nn.Embed`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jquant import layers
+from jquant.array import QuantArray
+from jquant.layers import SchemeLike
+from jquant.ops.matmul import Precision
+
+
+class QuantDense(nn.Dense):
+    """`nn.Dense` with a packed kernel. It takes the same arguments, and these.
+
+    Attributes:
+        scheme: How the kernel is packed. None accepts any packed kernel, and initializes nf4.
+        implementation: As in `jquant.matmul`, and so is `precision`.
+    """
+
+    scheme: SchemeLike = None
+    implementation: str = "auto"
+
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        return dense_each([self], inputs)[0]
+
+    @nn.compact
+    def _weights(self, in_features: int) -> tuple[QuantArray, jax.Array | None]:
+        layers.refuse_dot_general(self.dot_general, self.dot_general_cls)
+        initializer = layers.packed_initializer(self.kernel_init, self.scheme or "nf4", axis=-2)
+        kernel = _packed_param(self, "kernel", initializer, (in_features, self.features))
+        if not self.use_bias:
+            return kernel, None
+        return kernel, self.param("bias", self.bias_init, (self.features,), self.param_dtype)
+
+
+def dense_each(group: Sequence[QuantDense], inputs: jax.Array) -> list[jax.Array]:
+    """Applies layers with the same settings to one input, in a single kernel."""
+    first = group[0]
+    weights = [layer._weights(jnp.shape(inputs)[-1]) for layer in group]
+    inputs, _, _ = first.promote_dtype(inputs, None, None, dtype=first.dtype, inexact=False)
+    options = dict(implementation=first.implementation, precision=first.precision)
+    return layers.affine(inputs, weights, dtype=first.dtype, **options)
+
+
+class QuantEmbed(nn.Embed):
+    """`nn.Embed` with a packed table, of which a call decodes only the rows asked for.
+
+    Attributes:
+        scheme: How the table is packed, along its features. None accepts any packed table, and
+            initializes int8.
+        implementation: For `attend`, as in `jquant.matmul`; and so is `precision`.
+    """
+
+    scheme: SchemeLike = None
+    implementation: str = "auto"
+    precision: Precision = None
+
+    def setup(self) -> None:
+        if not self.has_variable("params", "embedding"):
+            self._table()
+
+    @property
+    def embedding(self) -> QuantArray:  # type: ignore[override]
+        """The packed table."""
+        return self._table()
+
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        return layers.embed(self._table(), inputs, self.dtype)
+
+    def attend(self, query: jax.Array) -> jax.Array:
+        """`query @ table.T` from the same packed table, for a tied output head."""
+        options: dict[str, Any] = dict(implementation=self.implementation, precision=self.precision)
+        return layers.affine(query, [(self._table().T, None)], dtype=self.dtype, **options)[0]
+
+    def _table(self) -> QuantArray:
+        initializer = layers.packed_initializer(self.embedding_init, self.scheme or "int8", axis=-1)
+        return _packed_param(self, "embedding", initializer, (self.num_embeddings, self.features))
+
+
+def _packed_param(
+    layer: QuantDense | QuantEmbed,
+    name: str,
+    initializer: Callable[..., Any],
+    shape: tuple[int, int],
+) -> QuantArray:
+    # `param` would trace the quantizer at every call, only to compare shapes.
+    if layer.has_variable("params", name):
+        weight = nn.meta.unbox(layer.get_variable("params", name))
+    else:
+        weight = layer.param(name, initializer, shape, layer.param_dtype)
+    return layers.checked(".".join(layer.path) or type(layer).__name__, weight, layer.scheme, shape)

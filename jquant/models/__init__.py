@@ -1,0 +1,1 @@
+"""Language models in Flax: their layers, cache, sampling and loading."""

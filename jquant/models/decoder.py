@@ -1,0 +1,50 @@
+"""A whole model: a family's body, its cache and its head."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jquant.models import gpt2, llama
+from jquant.models.architecture import Architecture
+from jquant.models.attention import positions_of, view_of
+from jquant.models.cache import Cache, write
+from jquant.models.parts import Part, Slot
+
+HEAD = "lm_head"
+_BODIES: dict[str, type[llama.Body | gpt2.Body]] = {"llama": llama.Body, "gpt2": gpt2.Body}
+
+
+def body_of(model: Architecture) -> type[llama.Body | gpt2.Body]:
+    return _BODIES[model.family]
+
+
+def table_name(model: Architecture) -> str:
+    return f"{body_of(model).NAME}.{body_of(model).TABLE}"
+
+
+def slots_of(model: Architecture) -> list[Slot]:
+    head = Slot(f"{HEAD}.weight", "linear", (model.vocabulary, model.width))
+    return [*body_of(model).slots(model), *([] if model.tied else [head])]
+
+
+class Decoder(Part):
+    @nn.compact
+    def __call__(
+        self, ids: jax.Array, real: jax.Array, cache: Cache | None, last_only: bool = False
+    ) -> tuple[jax.Array, Cache | None]:
+        """Float32 logits for ids [batch, tokens], of which `real` marks all but the padding."""
+        model, tokens = self.model, ids.shape[1]
+        start = jnp.int32(0) if cache is None else cache.filled
+        real = real if cache is None else write(cache.real, real, start, axis=1)
+        positions = lax.dynamic_slice_in_dim(positions_of(real), start, tokens, axis=1)
+        views = {window: view_of(real, start, tokens, window) for window in set(model.windows)}
+
+        body = body_of(model)(model, self.settings, name=body_of(model).NAME)
+        caches = [None] * model.layers if cache is None else cache.layers
+        x, table, layers = body(ids, positions, [views[w] for w in model.windows], caches)
+        x = x[:, -1:] if last_only else x
+        # Nothing can raise under `jit`, and an overfull cache must not pass for a good one.
+        x = jnp.where(start + tokens > real.shape[1], jnp.nan, x)
+        logits = self.head(x, table).astype(jnp.float32)
+        return logits, None if cache is None else Cache(tuple(layers), real, start + tokens)

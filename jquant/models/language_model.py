@@ -1,0 +1,203 @@
+"""What `load_model` returns."""
+
+import functools
+import itertools
+import json
+import numbers
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jquant.array import is_packed
+from jquant.checkpoint.reader import CONFIG
+from jquant.checkpoint.writer import QUANTIZATION_CONFIG, write_checkpoint
+from jquant.models import generation, weights
+from jquant.models.cache import Cache
+from jquant.models.decoder import HEAD, Decoder, table_name
+from jquant.models.sampling import make_sampler
+from jquant.models.text import Prompt, Text
+from jquant.textfiles import parse_json
+
+
+class LanguageModel:
+    """A causal language model in Flax, with its parameters and its tokenizer.
+
+    The `generate` methods decode greedily, unless they are given a `temperature`. With one, they
+    also take `top_k`, `top_p` and a `seed`.
+
+    Attributes:
+        params: The parameters, nested by transformers' names. A tied head has none of its own.
+    """
+
+    def __init__(self, decoder: Decoder, params: dict[str, Any], files: Mapping[str, bytes]):
+        self.params = params
+        self._decoder, self._model, self._files = decoder, decoder.model, files
+        self._ties = {HEAD: table_name(self._model)} if self._model.tied else {}
+
+    def apply(
+        self,
+        params: Any,
+        ids: ArrayLike,
+        cache: Cache | None = None,
+        mask: ArrayLike | None = None,
+    ) -> tuple[jax.Array, Cache | None]:
+        """Float32 logits [batch, length, vocabulary], and the cache with `ids` added. Pure.
+
+        Args:
+            params: `self.params`, or a tree like it.
+            ids: Integers [batch, length].
+            cache: From `init_cache` or an earlier call. Overfilling it gives NaN under `jit`.
+            mask: Shaped as `ids`; false or zero at padding, which may be on either side.
+        """
+        if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(ids)):
+            ids = self._checked_ids(np.asarray(ids))
+        ids = jnp.asarray(ids)
+        real = jnp.ones(ids.shape, bool) if mask is None else jnp.asarray(mask, bool)
+        if ids.ndim != 2 or ids.size == 0 or real.shape != ids.shape:
+            raise ValueError(
+                f"ids must be [batch, length] and not empty, and a mask must match; got "
+                f"{ids.shape} and {real.shape}."
+            )
+        self._check_length(ids.shape[1])
+        if cache is not None:
+            _check_room(cache, ids.shape)
+        return _apply(self._decoder, params, ids, real, cache)
+
+    def init_cache(self, batch: int, length: int) -> Cache:
+        """An empty cache for `batch` sequences of up to `length` tokens, padding included."""
+        if batch < 1 or length < 1:
+            raise ValueError(f"A cache needs a positive batch and length, not {batch}, {length}.")
+        return Cache.empty(self._model, batch, length, self._decoder.settings.dtype)
+
+    def logits(self, ids: ArrayLike, mask: ArrayLike | None = None) -> jax.Array:
+        """Float32 logits [batch, length, vocabulary] for ids [batch, length]."""
+        return self.apply(self.params, ids, mask=mask)[0]
+
+    def generate_ids(
+        self, ids: Any, max_new_tokens: int = 64, stop_ids: Sequence[int] = (), **sampling: Any
+    ) -> np.ndarray:
+        """The new ids only, [batch, new], for a batch of prompts that may differ in length.
+
+        A sequence that reaches one of `stop_ids` repeats it until all have stopped.
+        """
+        runs = list(self._runs(ids, max_new_tokens, stop_ids, **sampling))
+        return np.concatenate([np.zeros((len(ids), 0), np.int32), *runs], axis=1)
+
+    def generate(
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        max_new_tokens: int = 64,
+        *,
+        chat: bool | None = None,
+        **sampling: Any,
+    ) -> Any:
+        """The model's answer as text; or, for a list of prompts, a list of answers.
+
+        A prompt is a string, or a list of messages with a `role` and a `content`. A string goes
+        through the chat template if the model has one; `chat=False` continues it as it is.
+        """
+        alone = isinstance(prompt, str) or any(isinstance(item, Mapping) for item in prompt)
+        prompts: Any = [prompt] if alone else prompt
+        ids, stop_ids = [self._text.encode(each, chat) for each in prompts], self._stop_ids
+        rows = self.generate_ids(ids, max_new_tokens, stop_ids, **sampling).tolist()
+        answers = ["".join(self._text.decode(_before(stop_ids, row))) for row in rows]
+        return answers[0] if alone else answers
+
+    def stream(
+        self, prompt: Prompt, max_new_tokens: int = 64, *, chat: bool | None = None, **sampling: Any
+    ) -> Iterator[str]:
+        """As `generate` for one prompt, yielding the text piece by piece."""
+        ids = self._stream_ids(self._text.encode(prompt, chat), max_new_tokens, **sampling)
+        return self._text.decode(_before(self._stop_ids, ids))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a Hugging Face folder, with the tokenizer's files, that `load_model` opens."""
+        config = parse_json(self._files[CONFIG])
+        if any(map(is_packed, jax.tree.leaves(self.params, is_leaf=is_packed))):
+            config["quantization_config"] = QUANTIZATION_CONFIG
+        files = {**self._files, CONFIG: json.dumps(config, indent=2).encode()}
+        write_checkpoint(path, weights.state_dict(self._model, self.params), files=files)
+
+    @functools.cached_property
+    def _text(self) -> Text:
+        return Text(self._files)
+
+    @functools.cached_property
+    def _stop_ids(self) -> list[int]:
+        return [end for end in self._text.stop_ids() if 0 <= end < self._model.vocabulary]
+
+    def _stream_ids(self, prompt: list[int], count: int, **sampling: Any) -> Iterator[int]:
+        runs = self._runs([prompt], count, self._stop_ids, generation.STREAM_RUN, **sampling)
+        return (token for run in runs for token in run[0].tolist())
+
+    def _runs(
+        self,
+        ids: Any,
+        count: int,
+        stop_ids: Sequence[int],
+        run: int = generation.LONGEST_RUN,
+        /,
+        *,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+    ) -> Iterator[np.ndarray]:
+        if not isinstance(count, numbers.Integral) or count < 0:
+            raise ValueError(f"max_new_tokens must be an integer from 0 up, not {count!r}.")
+        prompts = [np.asarray(prompt) for prompt in ids]
+        if not prompts or any(prompt.ndim != 1 or not prompt.size for prompt in prompts):
+            raise ValueError(
+                f"Give a batch of prompts, none empty, such as [[1, 2, 3]]; got {ids!r:.80}."
+            )
+        self._check_length(max(map(len, prompts)), count)
+        return generation.generate(
+            self._decoder,
+            self.params,
+            [self._checked_ids(prompt) for prompt in prompts],
+            count=count,
+            stop_ids=self._checked_ids(np.asarray(list(stop_ids))).tolist(),
+            sampler=make_sampler(temperature, top_k, top_p, seed),
+            run=run,
+        )
+
+    def _checked_ids(self, ids: np.ndarray) -> np.ndarray:
+        if ids.size and not np.issubdtype(ids.dtype, np.integer):
+            raise ValueError(f"Token ids must be integers, not {ids.dtype}.")
+        if (outside := ids[(ids < 0) | (ids >= self._model.vocabulary)]).size:
+            raise ValueError(
+                f"The token id {outside[0]} is outside the model's vocabulary, 0 to "
+                f"{self._model.vocabulary - 1}. Use the model's own tokenizer."
+            )
+        return ids.astype(np.int32)
+
+    def _check_length(self, length: int, new: int = 0) -> None:
+        if length + new > self._model.context:
+            raise ValueError(
+                f"A prompt of {length} tokens{f' and {new} new ones' if new else ''} would exceed "
+                f"the model's context of {self._model.context}. Shorten it"
+                f"{', or ask for fewer new tokens' if new else ''}."
+            )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _apply(decoder: Decoder, params: Any, *args: Any) -> Any:
+    return decoder.apply({"params": params}, *args)
+
+
+def _check_room(cache: Cache, shape: tuple[int, ...]) -> None:
+    filled = 0 if isinstance(cache.filled, jax.core.Tracer) else int(cache.filled)
+    if len(cache.real) != shape[0] or filled + shape[1] > cache.slots:
+        raise ValueError(
+            f"ids of shape {shape} do not fit a cache of {len(cache.real)} sequences with "
+            f"{cache.slots - filled} free slots. Make one with init_cache(batch, length)."
+        )
+
+
+def _before(stop_ids: Sequence[int], ids: Any) -> Iterator[int]:
+    return itertools.takewhile(lambda token: token not in stop_ids, ids)

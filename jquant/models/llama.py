@@ -1,0 +1,101 @@
+"""The Llama family: llama, mistral, qwen2 and qwen3. Modules bear transformers' names."""
+
+from collections.abc import Iterator, Sequence
+
+import flax.linen as nn
+import jax
+
+from jquant.models.architecture import ACTIVATIONS, Architecture
+from jquant.models.attention import View, attend
+from jquant.models.cache import LayerCache
+from jquant.models.parts import Part, Slot
+from jquant.models.rope import Rotation, rotate
+
+Output = tuple[jax.Array, LayerCache | None]
+
+
+def _norm(part: Part, name: str) -> nn.RMSNorm:
+    return nn.RMSNorm(part.model.epsilon, part.settings.dtype, name=name)
+
+
+class Attention(Part):
+    @nn.compact
+    def __call__(
+        self, x: jax.Array, rotation: Rotation, view: View, cache: LayerCache | None
+    ) -> Output:
+        model = self.model
+        wide, narrow = model.heads * model.depth, model.kv_heads * model.depth
+        projections = self.project(x, q_proj=wide, k_proj=narrow, v_proj=narrow)
+        q, k, v = (y.reshape(*y.shape[:2], -1, model.depth) for y in projections)
+        if model.qk_norm:
+            q, k = _norm(self, "q_norm")(q), _norm(self, "k_norm")(k)
+        q, k = rotate(q, rotation) * model.score_scales[0], rotate(k, rotation)
+        mixed, cache = attend(q, k, v, view, cache)
+        return self.project(mixed, o_proj=model.width)[0], cache
+
+
+class Mlp(Part):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        model = self.model
+        gate, up = self.project(x, gate_proj=model.mlp_width, up_proj=model.mlp_width)
+        return self.project(ACTIVATIONS[model.activation](gate) * up, down_proj=model.width)[0]
+
+
+class Block(Part):
+    @nn.compact
+    def __call__(
+        self, x: jax.Array, rotation: Rotation, view: View, cache: LayerCache | None
+    ) -> Output:
+        attention = Attention(self.model, self.settings, name="self_attn")
+        mixed, cache = attention(_norm(self, "input_layernorm")(x), rotation, view, cache)
+        x += mixed
+        mlp = Mlp(self.model, self.settings, name="mlp")
+        return x + mlp(_norm(self, "post_attention_layernorm")(x)), cache
+
+
+class Body(Part):
+    NAME = "model"
+    TABLE = "embed_tokens"
+
+    @nn.compact
+    def __call__(
+        self,
+        ids: jax.Array,
+        positions: jax.Array,
+        views: Sequence[View],
+        caches: Sequence[LayerCache | None],
+    ) -> tuple[jax.Array, nn.Embed, list[LayerCache]]:
+        assert self.model.rope is not None
+        table = self.embedding(self.TABLE, self.model.vocabulary)
+        x, rotation, updated = table(ids), self.model.rope.rotation(positions), []
+        block = Block(self.model, self.settings, parent=None)
+        for index, (view, cache) in enumerate(zip(views, caches, strict=True)):
+            x, cache = self.block(block, f"layers_{index}", x, rotation, view, cache)
+            updated.append(cache)
+        return _norm(self, "norm")(x), table, updated
+
+    @staticmethod
+    def slots(model: Architecture) -> Iterator[Slot]:
+        wide, narrow = model.heads * model.depth, model.kv_heads * model.depth
+        matrices = {
+            "self_attn.q_proj": (wide, model.width),
+            "self_attn.k_proj": (narrow, model.width),
+            "self_attn.v_proj": (narrow, model.width),
+            "self_attn.o_proj": (model.width, wide),
+            "mlp.gate_proj": (model.mlp_width, model.width),
+            "mlp.up_proj": (model.mlp_width, model.width),
+            "mlp.down_proj": (model.width, model.mlp_width),
+        }
+        norms = {"input_layernorm": model.width, "post_attention_layernorm": model.width}
+        if model.qk_norm:
+            norms |= {"self_attn.q_norm": model.depth, "self_attn.k_norm": model.depth}
+        yield Slot("model.embed_tokens.weight", "embedding", (model.vocabulary, model.width))
+        for layer in (f"model.layers.{index}" for index in range(model.layers)):
+            for name, shape in matrices.items():
+                yield Slot(f"{layer}.{name}.weight", "linear", shape)
+                if name.partition(".")[2] in model.biased:
+                    yield Slot(f"{layer}.{name}.bias", "bias", shape[:1])
+            for name, size in norms.items():
+                yield Slot(f"{layer}.{name}.weight", "scale", (size,))
+        yield Slot("model.norm.weight", "scale", (model.width,))

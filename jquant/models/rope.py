@@ -1,0 +1,133 @@
+"""Rotary position embeddings, with transformers' scalings for long contexts."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jquant.models.options import Options
+
+Rotation = tuple[jax.Array, jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    """How fast each pair of a head's features turns.
+
+    Attributes:
+        frequencies: Radians a position.
+        gain: Multiplies the rotated features.
+        threshold: Sequences longer than this use `long_frequencies`, or else stretch the base by
+            `dynamic_factor`. None if the length has no effect.
+    """
+
+    frequencies: tuple[float, ...]
+    gain: float = 1.0
+    threshold: int | None = None
+    long_frequencies: tuple[float, ...] | None = None
+    dynamic_factor: float = 1.0
+
+    def rotation(self, positions: jax.Array) -> Rotation:
+        """Cosines and sines for positions [batch, length], as [batch, length, 1, depth / 2]."""
+        length = positions.max(-1, keepdims=True)[..., None, None] + 1
+        angles = positions[..., None, None].astype(jnp.float32) * self._frequencies(length)
+        return jnp.cos(angles) * self.gain, jnp.sin(angles) * self.gain
+
+    def _frequencies(self, length: jax.Array) -> jax.Array:
+        short = jnp.array(self.frequencies, jnp.float32)
+        if self.threshold is None:
+            return short
+        if self.long_frequencies is not None:
+            long = jnp.array(self.long_frequencies, jnp.float32)
+            return jnp.where(length > self.threshold, long, short)
+        stretch = 1 + self.dynamic_factor * jnp.maximum(length / self.threshold - 1, 0)
+        return short * stretch ** -jnp.linspace(0, 1, len(short), dtype=jnp.float32)
+
+
+def rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
+    """Turns each head of x [batch, length, heads, depth]; feature i pairs with i + depth / 2."""
+    cos, sin = (part[..., None, :] for part in rotation)
+    halves = x.reshape(*x.shape[:-1], 2, x.shape[-1] // 2)
+    signs = jnp.array([[-1.0], [1.0]], jnp.float32)
+    return (halves * cos + jnp.flip(halves, -2) * signs * sin).reshape(x.shape).astype(x.dtype)
+
+
+def read_rope(config: Options, depth: int, context: int) -> Rope:
+    fields = config.get("rope_scaling") or config.get("rope_parameters", {})
+    config.get("rope_parameters")
+    if not isinstance(fields, dict):
+        raise ValueError(f"the RoPE parameters must be an object, not {fields!r:.80}.")
+    options = Options(fields)
+    for source in config, options:
+        source.fixed("partial_rotary_factor", 1)
+    kind = options.choice("rope_type", _SCALINGS, options.get("type", "default"))
+    base = options.number("rope_theta", config.number("rope_theta", 10000))
+    trained = options.size("original_max_position_embeddings", context)
+    trained = config.size("original_max_position_embeddings", trained)
+    frequencies = base ** -(np.arange(0, depth, 2) / depth)
+    rope = _SCALINGS[kind](frequencies, options, trained, context)
+    options.refuse_unknown(harmless=["finetuned"])
+    return rope
+
+
+def _default(frequencies: np.ndarray, options: Options, trained: int, context: int) -> Rope:
+    return Rope(tuple(frequencies))
+
+
+def _linear(frequencies: np.ndarray, options: Options, trained: int, context: int) -> Rope:
+    return Rope(tuple(frequencies / options.number("factor")))
+
+
+def _dynamic(frequencies: np.ndarray, options: Options, trained: int, context: int) -> Rope:
+    return Rope(tuple(frequencies), threshold=context, dynamic_factor=options.number("factor"))
+
+
+def _llama3(frequencies: np.ndarray, options: Options, trained: int, context: int) -> Rope:
+    """Slows the pairs that turned only a few times over the trained length."""
+    turns = frequencies * trained / (2 * math.pi)
+    bounds = options.number("low_freq_factor"), options.number("high_freq_factor")
+    return Rope(tuple(frequencies * np.interp(turns, bounds, (1 / options.number("factor"), 1))))
+
+
+def _yarn(frequencies: np.ndarray, options: Options, trained: int, context: int) -> Rope:
+    """As llama3, but the blend is linear in the pair's index."""
+    factor = options.number("factor", context / trained)
+    turns = np.array([options.number("beta_fast", 32), options.number("beta_slow", 1)])
+    first, last = np.log(trained / (2 * math.pi * turns)) / -math.log(frequencies[1])
+    if options.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(frequencies) - 1)
+    slowed = np.clip((np.arange(len(frequencies)) - first) / (last - first or 1e-3), 0, 1)
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    weights = options.get("mscale"), options.get("mscale_all_dim")
+    default = gain(weights[0]) / gain(weights[1]) if all(weights) else gain(1)
+    scaled = frequencies * (1 - slowed + slowed / factor)
+    return Rope(tuple(scaled), options.number("attention_factor", default))
+
+
+def _longrope(frequencies: np.ndarray, options: Options, trained: int, context: int) -> Rope:
+    def divided(name: str) -> tuple[float, ...]:
+        factors = options.get(name)
+        if not isinstance(factors, list) or len(factors) != len(frequencies):
+            raise ValueError(f"{name} must list {len(frequencies)} numbers, not {factors!r:.80}.")
+        return tuple(frequencies / np.array(factors, float))
+
+    factor = max(options.number("factor", context / trained), 1)
+    gain = options.number("attention_factor", math.sqrt(1 + math.log(factor, trained)))
+    return Rope(divided("short_factor"), gain, trained, divided("long_factor"))
+
+
+_SCALINGS: dict[str, Callable[[np.ndarray, Options, int, int], Rope]] = {
+    "default": _default,
+    "linear": _linear,
+    "dynamic": _dynamic,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}

@@ -1,0 +1,155 @@
+"""Between a checkpoint's tensors and a model's parameters."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from flax import traverse_util
+
+from jquant.array import from_plain, is_packed
+from jquant.checkpoint.plain import PlainTensor
+from jquant.checkpoint.reader import Tensor
+from jquant.config.assign import Layer, assign
+from jquant.config.config import QuantConfig, sparing_head
+from jquant.cpu import library
+from jquant.errors import naming, suggest
+from jquant.models.architecture import Architecture
+from jquant.models.decoder import HEAD, body_of, slots_of, table_name
+from jquant.models.parts import Slot
+from jquant.quantizer.tree import quantize_layer
+from jquant.scheme import Scheme
+from jquant.spec import FLOAT_DTYPES
+from jquant.storage import to_tensor
+
+# Is told of each tensor as it is done: its name, its weights, and the model's.
+Progress = Callable[[str, int, int], None]
+
+_KINDS = {"linear": "linear", "conv1d": "linear", "embedding": "embedding"}
+_LEAVES = {"linear": "kernel", "conv1d": "kernel"}
+_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+# Masks and frequencies that older versions of transformers saved.
+_BUFFERS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
+
+
+def plan(model: Architecture, config: QuantConfig) -> dict[str, Scheme | None]:
+    """The scheme of each layer."""
+    layers = [Layer(_layer(s), _KINDS[s.role]) for s in slots_of(model) if s.role in _KINDS]
+    if model.tied:
+        layers.append(Layer(HEAD, "linear", tied_to=table_name(model)))
+    return assign(sparing_head(config, table_name(model) if model.tied else HEAD), layers)
+
+
+def read_params(
+    model: Architecture,
+    tensors: Mapping[str, Tensor],
+    schemes: Mapping[str, Scheme | None],
+    dtype: np.dtype,
+    progress: Progress | None = None,
+) -> dict[str, Any]:
+    """Reads and quantizes a few tensors at a time, so the float model is never whole in memory."""
+    slots = slots_of(model)
+    readers = _readers(model, slots, tensors)
+    total = sum(int(np.prod(slot.shape)) for slot in slots)
+
+    def read(slot: Slot) -> Any:
+        scheme = schemes.get(_layer(slot)) if slot.role in _KINDS else None
+        param = jax.block_until_ready(_to_param(slot, readers[slot.name](), scheme, dtype))
+        if progress is not None:
+            progress(_layer(slot), int(np.prod(slot.shape)), total)
+        return param
+
+    with ThreadPoolExecutor(min(library.thread_count(), 4)) as threads:
+        params = dict(zip(map(_keys, slots), threads.map(read, slots), strict=True))
+    return traverse_util.unflatten_dict(params)
+
+
+def state_dict(model: Architecture, params: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    flat = traverse_util.flatten_dict(params)
+    for slot in slots_of(model):
+        param = flat[_keys(slot)]
+        yield slot.name, to_tensor(slot.name, param.T if slot.role == "linear" else param)
+
+
+def _layer(slot: Slot) -> str:
+    return slot.name.rpartition(".")[0]
+
+
+def _keys(slot: Slot) -> tuple[str, ...]:
+    modules = re.sub(r"\.(\d+)(?=\.)", r"_\1", _layer(slot)).split(".")
+    return *modules, _LEAVES.get(slot.role, slot.role)
+
+
+def _to_param(slot: Slot, tensor: Tensor, scheme: Scheme | None, dtype: np.dtype) -> Any:
+    with naming(slot.name):
+        weight = from_plain(tensor) if isinstance(tensor, PlainTensor) else tensor
+        _check(slot, weight)
+    if scheme is not None:
+        weight = quantize_layer(slot.name, weight, scheme, axis=-2 if slot.role == "conv1d" else -1)
+    weight = weight.T if slot.role == "linear" else weight
+    return weight.astype(dtype) if is_packed(weight) else jax.device_put(weight.astype(dtype, "C"))
+
+
+def _check(slot: Slot, weight: Any) -> None:
+    if weight.shape != slot.shape:
+        raise ValueError(
+            f"the checkpoint has shape {weight.shape}, but config.json implies {slot.shape}."
+        )
+    if weight.dtype not in (*FLOAT_DTYPES, np.float64):
+        raise ValueError(f"the checkpoint has {weight.dtype}, where a float weight should be.")
+
+
+def _readers(
+    model: Architecture, slots: Sequence[Slot], tensors: Mapping[str, Tensor]
+) -> dict[str, Callable[[], Tensor]]:
+    """How to read each slot. Every slot must be found, and every tensor used."""
+    prefix = body_of(model).NAME + "."
+    stored = {name if name.startswith((prefix, HEAD)) else prefix + name: name for name in tensors}
+    if model.tied and (head := stored.pop(f"{HEAD}.weight", None)):
+        stored.setdefault(f"{table_name(model)}.weight", head)
+    shapes = {slot.name: slot.shape for slot in slots}
+    readers: dict[str, Callable[[], Tensor]] = {}
+    for name, key in stored.items():
+        *path, layer, leaf = name.split(".")
+        pieces = [".".join([*path, piece, leaf]) for piece in _FUSED.get(layer, [layer])]
+        if all(piece in shapes for piece in pieces):
+            readers |= _piece_readers(tensors, key, {piece: shapes[piece][0] for piece in pieces})
+        elif not _BUFFERS.fullmatch(name):
+            raise ValueError(
+                f"The checkpoint has {key!r}, for which config.json leaves no place."
+                f"{suggest(name, shapes)}"
+            )
+    if missing := [name for name in shapes if name not in readers]:
+        raise ValueError(f"The checkpoint lacks {missing[0]!r} ({len(missing)} missing in all).")
+    return readers
+
+
+def _piece_readers(
+    tensors: Mapping[str, Tensor], key: str, sizes: dict[str, int]
+) -> dict[str, Callable[[], Tensor]]:
+    """Readers of the projections that one tensor holds, one after another along its outputs."""
+    ends = np.cumsum(list(sizes.values())).tolist()
+
+    def reader(size: int, end: int) -> Callable[[], Tensor]:
+        if len(sizes) == 1:
+            return lambda: tensors[key]
+        return lambda: _slice_outputs(key, tensors[key], slice(end - size, end), ends[-1])
+
+    return {name: reader(size, end) for (name, size), end in zip(sizes.items(), ends, strict=True)}
+
+
+def _slice_outputs(name: str, tensor: Tensor, rows: slice, total: int) -> Tensor:
+    if tensor.shape[:1] != (total,):
+        raise ValueError(f"{name} has shape {tensor.shape}, but config.json implies {total} rows.")
+    if not isinstance(tensor, PlainTensor):
+        return tensor[rows]
+    if tensor.scheme.tile[1] != 1 or tensor.outer_tile[1] not in (1, None):
+        raise ValueError(f"{name} cannot be split: its {tensor.scheme} scales span several rows.")
+    parts = {
+        key: part[rows] if key != "order" and len(part) == total else part
+        for key, part in tensor.parts.items()
+    }
+    return dataclasses.replace(tensor, shape=(rows.stop - rows.start, tensor.shape[1]), parts=parts)
