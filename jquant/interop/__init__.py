@@ -1,0 +1,1 @@
+"""Other libraries' formats: their checkpoints, read and written, and their packed tensors."""
