@@ -1,16 +1,19 @@
 """The back ends of `matmul`, and the choice between them."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 from jquant.array import QuantArray
 from jquant.cpu import ffi
 from jquant.errors import notice_once
-from jquant.ops.decode import dequantize
+from jquant.gpu import binding, support
+from jquant.ops.definition import xla_matmul
 
 Weights = tuple[QuantArray, ...]
 
@@ -21,25 +24,28 @@ class Backend(NamedTuple):
     Attributes:
         platform: Where it runs, as `lax.platform_dependent` names it.
         obstacle: (weight, activations' type) to why it cannot serve them, or None if it can.
-        matmul: (x [*stack, rows, in], weights [*stack, in, out], fast) to each product, in x's
-            type. No weight is transposed or has an `order`, and there is at least one row.
+        matmul: (x [*stack, rows, in], weights [*stack, in, out], fast, whether XLA may stand in)
+            to each product, in x's type. No weight is transposed or has an `order`, and there is
+            at least one row.
+        unavailable: Why it can serve no weight at all, or None.
     """
 
     platform: str
     obstacle: Callable[[QuantArray, jnp.dtype], str | None]
-    matmul: Callable[[jax.Array, Weights, bool], list[jax.Array]]
+    matmul: Callable[[jax.Array, Weights, bool, bool], list[jax.Array]]
+    unavailable: Callable[[], str | None] = lambda: None
 
 
-BACKENDS = {"cpu": Backend("cpu", ffi.obstacle, ffi.matmul)}
+BACKENDS = {
+    "cpu": Backend("cpu", ffi.obstacle, lambda x, weights, fast, _: ffi.matmul(x, weights, fast)),
+    "pallas": Backend(
+        "cuda",
+        support.obstacle,
+        lambda x, weights, _, fall_back: binding.matmul(x, weights, fall_back),
+        support.unavailable,
+    ),
+}
 IMPLEMENTATIONS = ("auto", "xla", *BACKENDS)
-
-
-def xla_matmul(x: jax.Array, q: QuantArray) -> jax.Array:
-    """The definition of the product."""
-    product = jnp.matmul(
-        x, dequantize(q, x.dtype), precision="highest", preferred_element_type=jnp.float32
-    )
-    return product.astype(x.dtype)
 
 
 def obstacle(name: str, q: QuantArray, dtype: jnp.dtype) -> str | None:
@@ -49,7 +55,7 @@ def obstacle(name: str, q: QuantArray, dtype: jnp.dtype) -> str | None:
             "the product contracts the axis that is not grouped; quantize with `axis` set to the "
             "contracted axis"
         )
-    return BACKENDS[name].obstacle(q, dtype)
+    return BACKENDS[name].unavailable() or BACKENDS[name].obstacle(q, dtype)
 
 
 def choose(implementation: str, q: QuantArray, dtype: jnp.dtype) -> tuple[str, ...]:
@@ -66,7 +72,8 @@ def choose(implementation: str, q: QuantArray, dtype: jnp.dtype) -> tuple[str, .
     reasons = {name: obstacle(name, q, dtype) for name in BACKENDS}
     for name, reason in reasons.items():
         if reason and BACKENDS[name].platform == default_platform():
-            notice_once(f"jquant multiplies by {q.scheme} in XLA, which is slower: {reason}.")
+            by = "" if reason == BACKENDS[name].unavailable() else f" by {q.scheme}"
+            notice_once(f"jquant multiplies{by} in XLA, which is slower: {reason}.")
     return tuple(name for name, reason in reasons.items() if reason is None)
 
 
@@ -81,10 +88,25 @@ def run(
     """Runs whichever of the back ends suits the platform being lowered for."""
 
     def branch(backend: Backend) -> Callable[[jax.Array, Weights], list[jax.Array]]:
-        return lambda x, weights: backend.matmul(x, weights, fast)
+        return lambda x, weights: backend.matmul(x, weights, fast, fall_back)
 
     def default(x: jax.Array, weights: Weights) -> list[jax.Array]:
+        x = x if fall_back else _refusal.bind(x, name=names[0])
         return [xla_matmul(x, q) for q in weights]
 
     branches = {BACKENDS[name].platform: branch(BACKENDS[name]) for name in names}
-    return lax.platform_dependent(x, weights, default=default if fall_back else None, **branches)
+    return lax.platform_dependent(x, weights, default=default, **branches)
+
+
+def _refuse(*_: Any, name: str) -> Any:
+    raise ValueError(
+        f"implementation={name!r} runs only on the platform {BACKENDS[name].platform!r}, and this "
+        "program is for another. implementation='auto' serves every platform."
+    )
+
+
+# Raises only if its branch is lowered or run; tracing cannot know the platform.
+_refusal = Primitive("jquant_refusal")
+_refusal.def_abstract_eval(lambda x, name: x)
+_refusal.def_impl(_refuse)
+mlir.register_lowering(_refusal, _refuse)

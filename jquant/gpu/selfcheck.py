@@ -1,0 +1,88 @@
+"""Compares each kernel variant with XLA on the card itself, once, before its first use."""
+
+import concurrent.futures
+import dataclasses
+import functools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.backend import get_default_device
+
+from jquant.array import QuantArray, parts
+from jquant.gpu import kernel
+from jquant.layout import LAYOUTS
+from jquant.ops.decode import dequantize
+from jquant.scheme import grid_shape
+from jquant.spec import GRIDS, Spec, padding_for
+from pallas_kernels.tiles import Card, Tiles
+
+
+class Variant(NamedTuple):
+    """All that shapes a kernel, apart from the sizes of its arrays."""
+
+    spec: Spec
+    grids: tuple[tuple[str, np.dtype], ...]
+    tiles: Tiles
+    card: Card
+
+
+def failure(q: QuantArray, tiles: Tiles, card: Card) -> str | None:
+    """How the kernel for activations of type `q.dtype` goes wrong, or None if it does not."""
+    grids = tuple((name, part.dtype) for name, part in parts(q).items() if name in GRIDS)
+    tiles = dataclasses.replace(tiles, splits=min(tiles.splits, 2))
+    return _failure(Variant(q.spec._replace(padding=(0, 0)), grids, tiles, card))
+
+
+@functools.cache
+def _failure(variant: Variant) -> str | None:
+    # A new thread is outside the caller's traces, mesh and guards, which are all thread-local.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        try:
+            error = pool.submit(_error, variant, get_default_device()).result()
+        except Exception as fault:
+            return f"fails to compile or run ({type(fault).__name__}: {fault!s:.300})"
+    if error <= 4 * float(jnp.finfo(variant.spec.dtype).eps):
+        return None
+    return f"differs from XLA (by {error:.2g} of the result)"
+
+
+def _error(variant: Variant, device: jax.Device) -> float:
+    """On a stack of two, with a partial tile on each axis and enough steps to reuse a buffer."""
+    spec, grids, tiles, card = variant
+    rng = np.random.default_rng(0)
+    shape = 2, 3 * tiles.inputs * tiles.splits - 40, tiles.outputs + 7
+    with jax.default_device(device):
+        q = sample(spec, grids, shape, rng)
+        x = rng.normal(size=(2, tiles.rows + 1, shape[1])).astype(spec.dtype)
+        got = np.asarray(kernel.product(jnp.asarray(x), q, tiles, card), np.float32)
+        want = x.astype(np.float32) @ np.asarray(dequantize(q, jnp.float32))
+    return float(np.max(np.abs(got - want) / (np.abs(want) + want.std())))
+
+
+def sample(
+    spec: Spec,
+    grids: Iterable[tuple[str, np.dtype]],
+    shape: tuple[int, ...],
+    rng: np.random.Generator,
+) -> QuantArray:
+    """A weight [..., in, out] of random codes, with grids of the given types."""
+    *stack, inputs, outputs = shape
+    spec, table = spec._replace(padding=padding_for(inputs, outputs)), spec.scheme.table
+    padded = *stack, inputs + spec.padding[0], outputs + spec.padding[1]
+    codes = rng.choice(np.flatnonzero(np.isfinite(table)), padded).astype(np.uint32)
+    arrays = {"codes": LAYOUTS[spec.layout].pack(codes, spec.scheme.bits)}
+    for name, dtype in grids:
+        values = rng.uniform(1, 4, (*stack, *grid_shape(spec.tile(name), inputs, outputs)))
+        arrays[name] = values * _typical(name, dtype, float(np.nanmax(table)))
+        arrays[name] = arrays[name].astype(dtype)
+    return QuantArray(spec, **jax.device_put(arrays))
+
+
+def _typical(name: str, dtype: np.dtype, largest: float) -> float:
+    """A size for a grid's entries that keeps sums well within float16."""
+    if "scale" not in name or np.issubdtype(dtype, np.integer):
+        return 1.0
+    return 1 / 16 if "outer" in name else max(1 / largest, float(jnp.finfo(dtype).tiny))

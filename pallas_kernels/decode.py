@@ -1,0 +1,137 @@
+"""From the words of one block of 32 codes to 16 pairs of floats: a decoder per kind of format.
+
+A code is cut into planes 8, 4, 2 or 1 bits wide, and a plane w bits wide fills w words. The
+fields at one place in the four bytes of a word make a quad. The first plane holds the codes in
+the order of their inputs, and the other planes follow its quads.
+
+Decoders yield pairs in whatever order is cheapest, and `input_order` says which that is. They
+give values in units of `Format.unit`.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.threads import Operand, Threads
+
+BLOCK = 32
+MINUS_ZERO = 0x8000_8000  # Adding this pair changes nothing, not even the sign of a zero.
+
+Words = Sequence[jax.Array]
+
+
+class Format(NamedTuple):
+    """What codes mean.
+
+    Attributes:
+        kind: `"int"` for consecutive integers, `"float"`, or `"table"` for 16 arbitrary values.
+        values: The value of each code. Those that never occur may hold any smaller value.
+        mantissa_bits: Of a float.
+    """
+
+    kind: str
+    values: tuple[float, ...]
+    mantissa_bits: int = 0
+
+    @property
+    def bits(self) -> int:
+        return len(self.values).bit_length() - 1
+
+    @property
+    def unit(self) -> float:
+        """A power of two that brings the largest value into [2, 4).
+
+        A scale times this is near the largest weight, so it fits float16 if the weights do.
+        """
+        return 2.0 ** (math.frexp(max(map(abs, self.values)))[1] - 2)
+
+
+def decode(threads: Threads, words: Words, format: Format) -> Iterator[jax.Array]:
+    decoders = {"int": _integers, "float": _floats, "table": _table}
+    return decoders[format.kind](threads, words, format)
+
+
+def input_order(format: Format) -> np.ndarray:
+    """[16, 2]: which of the block's inputs each half of each pair belongs to."""
+    inputs = np.arange(BLOCK)
+    if format.kind == "table":
+        return inputs.reshape(-1, 2)
+    width = _planes(format.bits)[0]
+    # [word, half of the word, byte of the half, field of the byte]
+    return inputs.reshape(width, 2, 2, 8 // width).transpose(0, 3, 2, 1).reshape(-1, 2)
+
+
+def pair_of(value: float, dtype: np.dtype) -> int:
+    return int(np.array(value, dtype).view(np.uint16)) * 0x1_0001
+
+
+def _integers(threads: Threads, words: Words, format: Format) -> Iterator[jax.Array]:
+    """Writes a code into the mantissa of a power of two, and subtracts that power."""
+    dtype, bits = threads.dtype, format.bits
+    room = jnp.finfo(dtype).nmant
+    power, lowest = 2**room / format.unit, format.values[0] / format.unit
+    one, base = pair_of(1, dtype), pair_of(power, dtype)
+    for pair in range(BLOCK // 2):
+        low = _field(threads, words, pair, range(min(bits, room)), 0, base)
+        if bits <= room:
+            yield threads.fma(low, one, pair_of(lowest - power, dtype))
+            continue
+        # The eighth bit does not fit bfloat16's mantissa, but in the exponent it doubles a power.
+        top = _field(threads, words, pair, range(room, bits), room, base)
+        value = threads.fma(top, one, pair_of(lowest - 2 * power, dtype))
+        yield threads.fma(low, one, value)
+
+
+def _floats(threads: Threads, words: Words, format: Format) -> Iterator[jax.Array]:
+    """Moves the fields to their places in a wider float, and corrects the exponent's bias."""
+    info, sign = jnp.finfo(threads.dtype), format.bits - 1
+    smallest_normal = format.values[2**format.mantissa_bits]
+    factor = pair_of(smallest_normal / format.unit * 2.0**-info.minexp, threads.dtype)
+    for pair in range(BLOCK // 2):
+        value = _field(threads, words, pair, range(sign), info.nmant - format.mantissa_bits, 0)
+        value = _field(threads, words, pair, range(sign, sign + 1), 15, value)
+        yield threads.fma(value, factor, MINUS_ZERO)
+
+
+def _table(threads: Threads, words: Words, format: Format) -> Iterator[jax.Array]:
+    """Looks up the low bytes of four values at once, then their high bytes, and interleaves."""
+    entries = (np.array(format.values) / format.unit).astype(threads.dtype).view(np.uint8)
+    planes = [entries[byte::2].copy().view(np.uint32).tolist() for byte in (0, 1)]
+    tables = [list(map(threads.held, plane)) for plane in planes]
+    pick = threads.pick_bytes
+    for word in words:
+        within, which = word & 0x7777_7777, threads.masked_or(word >> 1, 0x4444_4444, 0x3210_3210)
+        for entry, half in (within, which), (within >> 16, which >> 16):
+            low, high = (pick(pick(a, b, entry), pick(c, d, entry), half) for a, b, c, d in tables)
+            yield pick(low, high, 0x5140)
+            yield pick(low, high, 0x7362)
+
+
+def _field(
+    threads: Threads, words: Words, pair: int, bits: range, to: int, onto: Operand
+) -> jax.Array:
+    """`onto`, with these bits of the pair's two codes set from bit `to` of each half."""
+    quad, byte = divmod(pair, 2)
+    low = 0
+    for width in _planes(len(words)):
+        start, stop = max(bits.start, low), min(bits.stop, low + width)
+        if start < stop:
+            word, field = divmod(quad, 8 // width)
+            source, target = 8 * byte + field * width + start - low, to + start - bits.start
+            mask = (2 ** (stop - start) - 1 << target) * 0x1_0001
+            onto = threads.masked_or(_shifted(words[low + word], target - source), mask, onto)
+        low += width
+    assert not isinstance(onto, int)
+    return onto
+
+
+def _shifted(word: jax.Array, left: int) -> jax.Array:
+    return word << left if left >= 0 else word >> -left
+
+
+def _planes(bits: int) -> list[int]:
+    return [width for width in (8, 4, 2, 1) if bits & width]
