@@ -8,6 +8,7 @@ from typing import NoReturn
 
 import click
 
+from jquant.cli.convert import convert
 from jquant.cli.generate import generate
 from jquant.cli.inspect import inspect
 from jquant.cli.quantize import quantize
@@ -15,7 +16,8 @@ from jquant.errors import printable
 
 
 @click.group(
-    commands=[generate, quantize, inspect], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[generate, quantize, inspect, convert],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="jquant")
 def commands() -> None:

@@ -1,0 +1,43 @@
+"""`jquant convert`."""
+
+import pkgutil
+from pathlib import Path
+
+import click
+
+from jquant.cli.common import QUANT_HELP
+
+# Each target's function of (source, out, quant). It is imported only when it is chosen.
+TARGETS = {
+    "jquant": "torch_bridge.checkpoints:write_jquant",
+    "flax": "torch_bridge.checkpoints:write_flax",
+    "transformers": "torch_bridge.checkpoints:write_transformers",
+}
+
+
+@click.command()
+@click.argument("source")
+@click.argument("out", type=click.Path(path_type=Path))
+@click.option(
+    "--to",
+    "target",
+    type=click.Choice(list(TARGETS)),
+    default="jquant",
+    show_default=True,
+    help="The kind of checkpoint to write. 'transformers' is float.",
+)
+@click.option("--quant", help=f"{QUANT_HELP} By default the weights stay as they are.")
+def convert(source: str, out: Path, target: str, quant: str | None) -> None:
+    """Convert SOURCE, a Hugging Face name, a folder or a file, into the checkpoint OUT."""
+    path = Path(source).expanduser().resolve()
+    if path.exists() and out.resolve() in (path, path.parent if path.is_file() else None):
+        raise ValueError(f"{out} holds the source, and is left alone. Choose another place.")
+    try:
+        write = pkgutil.resolve_name(TARGETS[target])
+    except ModuleNotFoundError as error:
+        raise ValueError(
+            f"--to {target} needs the package {error.name!r}, which is not installed. "
+            "Install jquant with the extra that provides it, such as 'torch'."
+        ) from None
+    write(source, out, quant)
+    click.echo(f"Wrote {out}")
