@@ -99,6 +99,9 @@ _ROWS = (
         scale_dtype=ml_dtypes.float8_e4m3fn,
         two_level=True,
     ),
+    # DeepSpeed's 8-bit floats, in which every code is finite.
+    Format("ds_fp8", 8, "float", mantissa_bits=3),
+    Format("ds_fp8_e5m2", 8, "float", mantissa_bits=2),
 )
 
 FORMATS: Mapping[str, Format] = MappingProxyType({row.name: row for row in _ROWS})

@@ -8,7 +8,9 @@ import numpy as np
 from jquant.errors import check_choice
 from jquant.formats import FORMATS, Format
 
-METHODS = ("search", "minmax")
+# Other libraries' methods, each with its own scales and rounding.
+FOREIGN_METHODS = ("deepspeed", "paddle")
+METHODS = ("search", "minmax", *FOREIGN_METHODS)
 ROUNDINGS = ("ties-to-even", "ties-away", "stochastic")
 
 # The inputs and the outputs that share one scale. None spans the whole axis.
@@ -32,7 +34,9 @@ class Scheme:
         tile: How many inputs and outputs share a scale; None spans the whole axis.
         symmetric: False adds an offset to each tile. Integer formats only.
         method: `"search"` or `"minmax"`. None searches, unless the rounding is stochastic.
+            `"deepspeed"` and `"paddle"` give those libraries' codes.
         rounding: `"ties-to-even"`, `"ties-away"` or `"stochastic"`.
+        double_quant: If not zero, scales take 8 bits, and up to this many share a float32 factor.
     """
 
     format: str
@@ -40,6 +44,7 @@ class Scheme:
     symmetric: bool = True
     method: str | None = None
     rounding: str = "ties-to-even"
+    double_quant: int = 0
 
     def __post_init__(self) -> None:
         check_choice("format", self.format, FORMATS)
@@ -47,6 +52,7 @@ class Scheme:
         if self.method is not None:
             check_choice("method", self.method, METHODS)
         _check_tile(self.tile)
+        _check_options(self)
         if not self.symmetric and self.row.kind != "int":
             raise ValueError(
                 f"{self.format} cannot be asymmetric: only integer formats store an offset. "
@@ -111,6 +117,15 @@ def _parse_tile(match: re.Match[str]) -> Tile:
     if match["rows"]:
         return int(match["rows"]), int(match["cols"])
     return int(match["group"] or FORMATS[match["format"]].group), 1
+
+
+def _check_options(scheme: Scheme) -> None:
+    if scheme.method in FOREIGN_METHODS and scheme.rounding != ROUNDINGS[0]:
+        raise ValueError(f"The method {scheme.method!r} has its own rounding. Leave that out.")
+    if type(scheme.double_quant) is not int or scheme.double_quant < 0:
+        raise ValueError(f"double_quant is a count, such as 256, not {scheme.double_quant!r}.")
+    if scheme.double_quant and np.dtype(scheme.row.scale_dtype).itemsize == 1:
+        raise ValueError(f"The scales of {scheme.format} take 8 bits already. Drop double_quant.")
 
 
 def _check_tile(tile: object) -> None:

@@ -40,6 +40,10 @@ TABLES = {f"int{b}": np.arange(2.0**b) - 2 ** (b - 1) for b in (2, 3, 4, 5, 6, 8
     "nvfp4": _all_codes(ml_dtypes.float4_e2m1fn, 4),
 }
 NATIVE = list(TABLES)
+# DeepSpeed continues the top binade where OCP has infinity and NaN.
+for _name, _top in ("fp8", [480]), ("fp8_e5m2", [65536, 81920, 98304, 114688]):
+    _positive = np.array([*TABLES[_name][: 128 - len(_top)], *_top])
+    TABLES[f"ds_{_name}"] = np.concatenate([_positive, -_positive])
 
 
 def normal(*shape, seed=0):
