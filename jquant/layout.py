@@ -51,12 +51,12 @@ def pack_blocks(codes: Array, bits: int) -> Array:
     return codes.__array_namespace__().concat(words, axis=-2)
 
 
-def unpack_blocks(words: Array, bits: int) -> Array:
-    """Words [..., bits, lanes] to uint32 codes [..., 32, lanes]."""
+def unpack_blocks(words: Array, bits: int, shifts: Callable[[int], Array] = _shifts) -> Array:
+    """Words [..., bits, lanes] to uint32 codes [..., 32, lanes]. torch brings its own `shifts`."""
     *lead, _, lanes = words.shape
     codes, low = 0, 0
     for width in planes(bits):
-        fields = words[..., low : low + width, None, :] >> _shifts(width) & 2**width - 1
+        fields = words[..., low : low + width, None, :] >> shifts(width) & 2**width - 1
         codes |= _regroup(fields.reshape(*lead, BLOCK, lanes), width, planes(bits)[0]) << low
         low += width
     return codes
