@@ -80,6 +80,10 @@ _NF4 = (
     0.7229568362236023,
     1.0,
 )
+# bitsandbytes' "fp4", which is not E2M1.
+_BNB_FP4 = tuple(sign * value / 12 for sign in (1, -1) for value in (0, 0.0625, 8, 12, 4, 6, 2, 3))
+# GGUF's IQ4_NL and IQ4_XS.
+_IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 _ROWS = (
     *(Format(f"int{bits}", bits, "int") for bits in (2, 3, 4, 5, 6, 8)),
@@ -99,6 +103,8 @@ _ROWS = (
         scale_dtype=ml_dtypes.float8_e4m3fn,
         two_level=True,
     ),
+    Format("bnb_fp4", 4, "table", values=_BNB_FP4),
+    Format("iq4", 4, "table", values=_IQ4),
     # DeepSpeed's 8-bit floats, in which every code is finite.
     Format("ds_fp8", 8, "float", mantissa_bits=3),
     Format("ds_fp8_e5m2", 8, "float", mantissa_bits=2),

@@ -40,6 +40,10 @@ TABLES = {f"int{b}": np.arange(2.0**b) - 2 ** (b - 1) for b in (2, 3, 4, 5, 6, 8
     "nvfp4": _all_codes(ml_dtypes.float4_e2m1fn, 4),
 }
 NATIVE = list(TABLES)
+# A sign, then two bits of exponent that count down from 8, and one of mantissa.
+_BNB_FP4 = np.array([0, 2**-4, *(2 ** (4 - e) * (1 + m / 2) for e in (1, 2, 3) for m in (0, 1))])
+TABLES["bnb_fp4"] = np.concatenate([_BNB_FP4, -_BNB_FP4]) / _BNB_FP4.max()
+TABLES["iq4"] = np.cumsum([-127.0, 23, 21, 18, 16, 14, 13, 12, 11, 12, 12, 13, 15, 16, 20, 24])
 # DeepSpeed continues the top binade where OCP has infinity and NaN.
 for _name, _top in ("fp8", [480]), ("fp8_e5m2", [65536, 81920, 98304, 114688]):
     _positive = np.array([*TABLES[_name][: 128 - len(_top)], *_top])
