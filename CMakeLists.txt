@@ -27,7 +27,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 add_compile_options(-Wall -Wextra -ffp-contract=fast $<$<BOOL:${JQUANT_WERROR}>:-Werror>)
 
 set(core jquant/cpu/core)
-add_library(core STATIC ${core}/attend.cc ${core}/isa.cc ${core}/matmul.cc ${core}/pool.cc)
+add_library(core STATIC ${core}/attend.cc ${core}/gather.cc ${core}/isa.cc
+                        ${core}/matmul.cc ${core}/pool.cc)
 target_link_libraries(core PUBLIC Threads::Threads)
 
 # One copy of the kernels for each instruction set whose flags the compiler knows.

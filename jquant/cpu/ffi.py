@@ -20,18 +20,22 @@ def obstacle(q: QuantArray, dtype: jnp.dtype) -> str | None:
 def matmul(x: jax.Array, weights: Sequence[QuantArray], fast: bool) -> list[jax.Array]:
     """The product of x [*stack, rows, in] with each weight [*stack, in, out], in one call."""
     *stack, rows, inputs = x.shape
-    specs = [
-        describe.describe(q.spec, matrix_size(q), tuple((n, g.dtype) for n, g in _grids(q).items()))
-        for q in weights
-    ]
     shapes = [jax.ShapeDtypeStruct((*stack, rows, q.shape[-1]), jnp.float32) for q in weights]
     products = jax.ffi.ffi_call(_target("matmul"), shapes)(
         x.astype(jnp.float32).reshape(math.prod(stack), rows, inputs),
-        *(part for q in weights for part in (q.codes, *_grids(q).values())),
-        specs=np.concatenate(specs),
+        *(part for q in weights for part in _operands(q)),
+        specs=np.concatenate([_spec(q) for q in weights]),
         fast=fast,
     )
     return [product.astype(x.dtype) for product in products]
+
+
+def gathered_matmul(x: jax.Array, q: QuantArray, members: jax.Array, fast: bool) -> jax.Array:
+    """Each row of x [rows, in] times the member of q [stack, in, out] that it names."""
+    result = jax.ShapeDtypeStruct((len(x), q.shape[-1]), jnp.float32)
+    options = dict(specs=_spec(q), stack=np.int64(q.shape[0]), fast=fast)
+    call = jax.ffi.ffi_call(_target("gathered_matmul"), result)
+    return call(x.astype(jnp.float32), members, *_operands(q), **options).astype(x.dtype)
 
 
 def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array) -> jax.Array:
@@ -40,6 +44,15 @@ def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Arr
     call = jax.ffi.ffi_call(_target("attend"), result, vmap_method="sequential")
     dtype = np.int64(GRID_DTYPES.index(keys.dtype))
     return call(queries.astype(jnp.float32), keys, values, mask, dtype=dtype).astype(queries.dtype)
+
+
+def _spec(q: QuantArray) -> np.ndarray:
+    dtypes = tuple((name, grid.dtype) for name, grid in _grids(q).items())
+    return describe.describe(q.spec, matrix_size(q), dtypes)
+
+
+def _operands(q: QuantArray) -> list[jax.Array]:
+    return [q.codes, *_grids(q).values()]
 
 
 def _grids(q: QuantArray) -> dict[str, jax.Array]:

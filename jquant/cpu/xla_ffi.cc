@@ -19,17 +19,18 @@ ffi::Error status(const char* error) {
                : ffi::Error::Success();
 }
 
-// `parts` holds, for each weight, its codes and then the grids that its spec lists.
-ffi::Error matmul(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs parts, ffi::RemainingRets results,
-                  ffi::Span<const int64_t> specs, bool fast) {
-  if (specs.size() * sizeof(int64_t) != results.size() * sizeof(jq_spec)) {
-    return status("there must be one spec for each result");
-  }
+using Specs = ffi::Span<const int64_t>;
+
+// `parts` holds, for each weight, its codes and then the grids that its spec lists. Gives no
+// products if the specs and the results do not pair up.
+std::vector<jq_product> products_of(Specs specs, ffi::RemainingArgs parts,
+                                    ffi::RemainingRets results) {
+  if (specs.size() * sizeof(int64_t) != results.size() * sizeof(jq_spec)) return {};
   std::vector<jq_product> products(results.size());
   size_t used = 0;
   auto next_part = [&] {
     auto part = parts.get<ffi::AnyBuffer>(used++);
-    return part.has_value() ? view(*part) : jq_buffer{nullptr, -1};
+    return part.has_value() ? view(*part) : jq_buffer{nullptr, 0};
   };
   for (size_t i = 0; i < products.size(); ++i) {
     jq_product& product = products[i];
@@ -39,12 +40,27 @@ ffi::Error matmul(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs parts, ffi::Rema
       if (product.spec->grids[grid].inputs) product.grids[grid] = next_part();
     }
     auto y = results.get<ffi::Buffer<ffi::F32>>(i);
-    if (!y.has_value()) return y.error();
+    if (!y.has_value()) return {};
     product.y = (*y)->typed_data();
     product.y_bytes = (*y)->size_bytes();
   }
+  return products;
+}
+
+ffi::Error matmul(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs parts, ffi::RemainingRets results,
+                  Specs specs, bool fast) {
+  auto products = products_of(specs, parts, results);
   auto shape = x.dimensions();
   return status(jq_matmul(view(x), shape[0], shape[1], products.data(), products.size(), fast));
+}
+
+ffi::Error gathered_matmul(ffi::BufferR2<ffi::F32> x, ffi::BufferR1<ffi::S32> members,
+                           ffi::RemainingArgs parts, ffi::RemainingRets results, Specs specs,
+                           int64_t stack, bool fast) {
+  auto products = products_of(specs, parts, results);
+  if (products.size() != 1) return status("there must be one weight");
+  return status(jq_gathered_matmul(view(x), members.typed_data(), members.element_count(), stack,
+                                   products.data(), fast));
 }
 
 ffi::Error attend(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer keys, ffi::AnyBuffer values,
@@ -68,7 +84,17 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jq_xla_matmul, matmul,
                                   .Arg<ffi::BufferR3<ffi::F32>>()
                                   .RemainingArgs()
                                   .RemainingRets()
-                                  .Attr<ffi::Span<const int64_t>>("specs")
+                                  .Attr<Specs>("specs")
+                                  .Attr<bool>("fast"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jq_xla_gathered_matmul, gathered_matmul,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::BufferR2<ffi::F32>>()
+                                  .Arg<ffi::BufferR1<ffi::S32>>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attr<Specs>("specs")
+                                  .Attr<int64_t>("stack")
                                   .Attr<bool>("fast"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jq_xla_attend, attend,

@@ -30,12 +30,17 @@ def take(
     As there, a negative index counts from the end, and one out of range gives NaN.
     """
     check(q)
-    indices = jnp.asarray(indices)
-    if not jnp.issubdtype(indices.dtype, jnp.integer):
-        raise ValueError(f"Indices must be integers, not {indices.dtype}.")
     if axis not in range(-q.ndim, q.ndim):
         raise ValueError(f"axis={axis} is out of range for a weight of shape {q.shape}.")
-    return _take(q if dtype is None else q.astype(dtype), indices, axis % q.ndim)
+    return _take(q if dtype is None else q.astype(dtype), jnp.asarray(indices), axis % q.ndim)
+
+
+def resolve_indices(indices: jax.Array, size: int) -> jax.Array:
+    """int32 indices from 0 up to `size`, and -1 for those out of range."""
+    if not jnp.issubdtype(indices.dtype, jnp.integer):
+        raise ValueError(f"Indices must be integers, not {indices.dtype}.")
+    # Taking from a range gives jnp.take's own handling of every index and index type.
+    return jnp.take(jnp.arange(size, dtype=jnp.int32), indices, fill_value=-1)
 
 
 @jax.jit
@@ -53,9 +58,7 @@ def _dequantize(q: QuantArray) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnames="axis")
 def _take(q: QuantArray, indices: jax.Array, axis: int) -> jax.Array:
-    size = q.shape[axis]
-    # Taking from a range gives jnp.take's own handling of every index and index type.
-    found = jnp.take(jnp.arange(size), indices.ravel(), fill_value=-1)
+    found = resolve_indices(indices.ravel(), q.shape[axis])
     taken = _take_in_range(q, jnp.maximum(found, 0), axis)
     valid = jnp.expand_dims(found >= 0, [other for other in range(q.ndim) if other != axis])
     shape = *q.shape[:axis], *indices.shape, *q.shape[axis + 1 :]

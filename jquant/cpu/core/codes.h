@@ -97,17 +97,19 @@ class Words {
         last_(round_up(outputs.end, kPanel) - outputs.begin - kLanes),
         ahead_(ceil_div(kFetchAhead, (last_ + kLanes) * kBits * 4) * stride_ * 4) {}
 
-  // An output past the padding repeats the last ones, so that loops need no tail.
-  JQ_INLINE const uint32_t* at(int64_t block, int64_t output) const {
-    uint64_t held = smaller(output, last_);
-    const uint32_t* words = first_ + block * stride_ + held / kPanel * kPanel * kBits;
-    if (held % kPanel == 0) {
+  // `output` is a multiple of kLanes. One past the padding repeats the last ones, so that loops
+  // need no tail.
+  JQ_INLINE const uint32_t* at(int64_t block, int64_t output, bool may_overrun) const {
+    const uint64_t held = may_overrun ? smaller(output, last_) : output;
+    const uint64_t lane = kLanes == kPanel ? 0 : held % kPanel;
+    const uint32_t* words = first_ + block * stride_ + (held - lane) * kBits;
+    if (lane == 0) {
       JQ_UNROLL
       for (int line = 0; line < kBits; ++line) {
         __builtin_prefetch((const void*)((uintptr_t)words + ahead_ + 64 * line));
       }
     }
-    return words + held % kPanel;
+    return words + lane;
   }
 
  private:

@@ -26,7 +26,7 @@ void multiply_row(const Weight& weight, const float* x, Range outputs, float* y)
       const uint32_t* codes[kVectors];
       F32 dots[kVectors][2] = {};
       JQ_UNROLL
-      for (int v = 0; v < kVectors; ++v) codes[v] = words.at(block, n + v * kLanes);
+      for (int v = 0; v < kVectors; ++v) codes[v] = words.at(block, n + v * kLanes, v > 0);
       JQ_UNROLL
       for (int i = 0; i < kBlock; ++i) {
         const int half = i / 4 % 2, quad = 4 * half + i / 8, byte = i % 4;
@@ -113,7 +113,7 @@ void multiply_rows(const Weight& weight, const Activations& x, Range rows, Range
     for (int64_t k = start; k < start + inputs; k += kBlock) {
       const Affine halves[2] = {affines.at(k), affines.at(k + kHalf)};
       for (int n = 0; n < kTileStep; n += kLanes) {
-        decode_block(format, words.at(k / kBlock, n), halves, n, slab + (k - start));
+        decode_block(format, words.at(k / kBlock, n, true), halves, n, slab + (k - start));
       }
     }
     for (int64_t row = 0; row < count; row += kSlabRows) {

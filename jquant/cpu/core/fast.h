@@ -64,7 +64,8 @@ constexpr int kFastVectors = kRegisters / 16;
 // Adds to `sums` one span of a block: the inputs that share a scale.
 template <int kBits, int kRows, int kQuads>
 JQ_INLINE void accumulate_span(const U32 (&codes)[kFastVectors][8], int span, Affine affine,
-                               const RoundedBlock* __restrict x, float* __restrict sums) {
+                               int64_t n, const RoundedBlock* __restrict x,
+                               float* __restrict sums) {
   ByteDot<kBits> dots[kRows][kFastVectors];
   JQ_UNROLL
   for (int turn = 0; turn < kQuads; ++turn) {
@@ -82,13 +83,13 @@ JQ_INLINE void accumulate_span(const U32 (&codes)[kFastVectors][8], int span, Af
   for (int i = 0; i < kRows * kFastVectors; ++i) {
     const int row = i / kFastVectors, v = i % kFastVectors;
     F32 sum = load<F32>(sums + i * kLanes);
-    sum += to_float(dots[row][v].sum) * (load<F32>(affine.scale + v * kLanes) * x[row].scale);
+    sum += to_float(dots[row][v].sum) * (load<F32>(affine.scale + n + v * kLanes) * x[row].scale);
     store(sums + i * kLanes, sum);
   }
   if (!affine.offset) return;
   JQ_UNROLL
   for (int i = 0; i < kRows * kFastVectors; ++i) {
-    F32 offset = load<F32>(affine.offset + i % kFastVectors * kLanes);
+    F32 offset = load<F32>(affine.offset + n + i % kFastVectors * kLanes);
     store(sums + i * kLanes,
           load<F32>(sums + i * kLanes) + offset * x[i / kFastVectors].sums[span]);
   }
@@ -107,23 +108,25 @@ void multiply_rounded(const Weight& weight, const Activations& x, Range rows, Ra
   memset(sums, 0, round_up(width, kStep) * height * sizeof(float));
 
   for (int64_t block = 0; block * kBlock < x.stride; ++block) {
-    const Affine spans[2] = {affines.at(block * kBlock), affines.at(block * kBlock + kHalf)};
+    Affine spans[kSpans];
+    for (int span = 0; span < kSpans; ++span)
+      spans[span] = affines.at(block * kBlock + span * kHalf);
     const RoundedBlock* inputs = x.rounded + block * x.rounded_rows + rows.begin;
+    const RoundedBlock only = *inputs;  // As a copy, one row stays in registers.
     for (int64_t n = 0; n < width; n += kStep) {
       U32 codes[kFastVectors][8];
       JQ_UNROLL
       for (int v = 0; v < kFastVectors; ++v) {
-        const uint32_t* from = words.at(block, n + v * kLanes);
+        const uint32_t* from = words.at(block, n + v * kLanes, v > 0);
         JQ_UNROLL
         for (int quad = 0; quad < 8; ++quad) codes[v][quad] = format.bytes(from, quad);
       }
       for (int64_t row = 0; row < height; row += kRows) {
         JQ_UNROLL
         for (int span = 0; span < kSpans; ++span) {
-          const float* offset = spans[span].offset;
-          accumulate_span<Format::kByteBits, kRows, 8 / kSpans>(
-              codes, span, {spans[span].scale + n, offset ? offset + n : nullptr}, inputs + row,
-              sums + n * height + row * kStep);
+          accumulate_span<Format::kByteBits, kRows, 8 / kSpans>(codes, span, spans[span], n,
+                                                                kRows == 1 ? &only : inputs + row,
+                                                                sums + n * height + row * kStep);
         }
       }
     }

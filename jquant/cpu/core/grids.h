@@ -29,6 +29,7 @@ template <int kDtype>
 void convert(const char* from, int64_t count, float* to) {
   constexpr int64_t kBytes = kDtypeBytes[kDtype];
   int64_t i = 0;
+#pragma GCC unroll 4
   for (; i + kLanes <= count; i += kLanes) store(to + i, load_floats<kDtype>(from + i * kBytes));
   if (i < count) {
     char tail[sizeof(F32)] = {};

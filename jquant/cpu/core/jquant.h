@@ -55,6 +55,11 @@ typedef struct {
 JQ_EXPORT const char* jq_matmul(jq_buffer x, int64_t stack, int64_t rows,
                                 const jq_product* products, int64_t count, int fast);
 
+/* Multiplies each row of x [rows, inputs] by the member of the stack that it names, into y [rows,
+ * outputs]. A member out of range gives NaN. */
+JQ_EXPORT const char* jq_gathered_matmul(jq_buffer x, const int32_t* members, int64_t rows,
+                                         int64_t stack, const jq_product* product, int fast);
+
 /* One new token per sequence attends to the positions that `mask` allows. */
 typedef struct {
   int64_t batch, heads, kv_heads, length, depth; /* `depth` is a multiple of 16. */

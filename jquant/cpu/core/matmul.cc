@@ -25,6 +25,10 @@ int64_t grid_entries(const jq_spec& spec, const jq_grid& grid) {
                      : 0;
 }
 
+int64_t grid_bytes(const jq_spec& spec, const jq_grid& grid) {
+  return grid_entries(spec, grid) * kDtypeBytes[grid.dtype];
+}
+
 bool is_known_format(const jq_spec& spec) {
 #define JQ_MATCHES(kind_, bits_) (spec.kind == kind_ && spec.bits == bits_) ||
   if (!(JQ_FORMATS(JQ_MATCHES) false)) return false;
@@ -69,8 +73,8 @@ Weight member(const jq_product& product, int64_t index) {
   for (int i = 0; i < JQ_GRIDS; ++i) {
     const jq_grid& grid = spec.grids[i];
     if (grid.inputs == 0) continue;
-    weight.grids[i] = static_cast<const char*>(product.grids[i].data) +
-                      index * grid_entries(spec, grid) * kDtypeBytes[grid.dtype];
+    weight.grids[i] =
+        static_cast<const char*>(product.grids[i].data) + index * grid_bytes(spec, grid);
     if (grid.inputs < spec.inputs) weight.group = std::gcd(weight.group, grid.inputs);
   }
   if (weight.group == 0) weight.group = round_up(spec.inputs, kBlock);
@@ -116,13 +120,16 @@ class Job {
     // Wide shares read memory best. Long jobs get more, in case a thread is held up.
     const int64_t wanted = threads * std::clamp<int64_t>(work / threads >> 23, 1, 4);
     const int64_t shares = std::clamp<int64_t>(work / kLeastWork, 1, std::min(wanted, steps_));
-    parallel_for(bands * shares, [&](int64_t task) {
-      const int64_t share = task % shares, first = task / shares * band;
-      for (const Part& part : parts_) {
-        run_part(part, {first, std::min(first + band, rows)},
-                 {steps_ * share / shares, steps_ * (share + 1) / shares});
-      }
-    });
+    parallel_for(
+        bands * shares,
+        [&](int64_t task) {
+          const int64_t share = task % shares, first = task / shares * band;
+          for (const Part& part : parts_) {
+            run_part(part, {first, std::min(first + band, rows)},
+                     {steps_ * share / shares, steps_ * (share + 1) / shares});
+          }
+        },
+        reads());
   }
 
  private:
@@ -132,6 +139,19 @@ class Job {
     float* y;
     int64_t first_step;
   };
+
+  Reads reads() const {
+    Reads reads;
+    for (const Part& part : parts_) {
+      const jq_spec& spec = *part.weight.spec;
+      reads.add({part.weight.codes, code_words(spec) * 4});
+      for (int i = 0; i < JQ_GRIDS; ++i) {
+        if (part.weight.grids[i])
+          reads.add({part.weight.grids[i], grid_bytes(spec, spec.grids[i])});
+      }
+    }
+    return reads;
+  }
 
   void run_part(const Part& part, Range rows, Range steps) const {
     const int64_t begin = std::max<int64_t>(steps.begin - part.first_step, 0) * kTileStep;

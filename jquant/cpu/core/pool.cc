@@ -38,18 +38,20 @@ bool spin_briefly(Ready ready) {
 class Pool {
  public:
   // Returns false, having done nothing, if another caller has the pool.
-  bool try_run(int64_t count, void (*task)(const void*, int64_t), const void* context) {
+  bool try_run(int64_t count, void (*task)(const void*, int64_t), const void* context,
+               const Reads& reads) {
     std::unique_lock<std::mutex> owner(owner_, std::try_to_lock);
     if (!owner) return false;
     hire();
     task_ = task, context_ = context, count_ = count;
+    next_ = reads.count ? &forecast_.after(reads) : nullptr;
     unfinished_ = count;
     unclaimed_ = count;
     if (sleepers_ > 0) {
       std::lock_guard<std::mutex> lock(bed_);
       alarm_.notify_all();
     }
-    work();
+    work([] {});
     while (!spin_briefly([&] { return unfinished_ == 0; })) {
     }
     return true;
@@ -67,9 +69,11 @@ class Pool {
   }
 
   // A job cannot end while a claimed task is unfinished, so its fields are stable after a claim.
-  void work() {
+  template <class OnClaim>
+  void work(OnClaim on_claim) {
     for (int64_t left = unclaimed_; left > 0;) {
       if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
+      on_claim();
       task_(context_, count_ - left);
       --unfinished_;
       left = unclaimed_;
@@ -78,7 +82,10 @@ class Pool {
 
   [[noreturn]] void serve(int rank) {
     auto ready = [&] { return unclaimed_ > 0 && rank < wanted_threads; };
+    Fetcher fetcher;
     for (;;) {
+      while (!ready() && fetcher.step()) {
+      }
       auto bedtime = std::chrono::steady_clock::now() + kSpinTime;
       while (!spin_briefly(ready)) {
         if (std::chrono::steady_clock::now() < bedtime) continue;
@@ -89,18 +96,22 @@ class Pool {
         --sleepers_;
         if (rank < wanted_threads) bedtime = std::chrono::steady_clock::now() + kSpinTime;
       }
-      work();
+      work([&] {
+        if (next_) fetcher.start(*next_, rank - 1, threads_ - 1);
+      });
     }
   }
 
   std::mutex owner_, bed_;
   std::condition_variable alarm_;
+  Forecast forecast_;
   int threads_ = 1;
   std::atomic<int> sleepers_{0};
   alignas(64) std::atomic<int64_t> unclaimed_{0};
   void (*task_)(const void*, int64_t) = nullptr;
   const void* context_ = nullptr;
   int64_t count_ = 0;
+  const Reads* next_ = nullptr;
   alignas(64) std::atomic<int64_t> unfinished_{0};
 };
 
@@ -117,8 +128,9 @@ Pool& pool() {
 
 int thread_count() { return wanted_threads; }
 
-void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context) {
-  if (count > 1 && thread_count() > 1 && pool().try_run(count, task, context)) return;
+void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context,
+               const Reads& reads) {
+  if (count > 1 && thread_count() > 1 && pool().try_run(count, task, context, reads)) return;
   for (int64_t i = 0; i < count; ++i) task(context, i);
 }
 

@@ -1,0 +1,82 @@
+"""The gathered product: each row of x names the member of a stack that it multiplies."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jquant.array import QuantArray
+from jquant.cpu import ffi
+from jquant.ops.decode import resolve_indices
+from jquant.ops.rules import Plan, differentiable, planned_matmul
+
+
+def gathered_matmul(x: jax.Array, q: QuantArray, index: ArrayLike, plan: Plan) -> jax.Array:
+    index = jnp.asarray(index)
+    rows = x.shape[:-1]
+    if q.ndim != 3 or index.ndim > len(rows) or jnp.broadcast_shapes(index.shape, rows) != rows:
+        raise ValueError(
+            f"With an index, the weight must be a stack [members, in, out] and the index must "
+            f"broadcast to x.shape[:-1]; got {q.shape}, {index.shape} and {x.shape}."
+        )
+    return _gathered_matmul(x, q, resolve_indices(index, q.shape[0]), plan)
+
+
+@functools.partial(jax.jit, static_argnames="plan")
+def _gathered_matmul(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) -> jax.Array:
+    flat = x.astype(plan.dtype).reshape(-1, x.shape[-1])
+    if index.ndim:
+        index = jnp.broadcast_to(index, x.shape[:-1]).ravel()
+    product = functools.partial(_by_slices, plan=plan)
+    if "cpu" in plan.backends and x.size:
+        kernel = functools.partial(_kernel, plan=plan)
+        product = differentiable(_batchable(kernel, product), product)
+    return product(flat, q, index).reshape(*x.shape[:-1], q.shape[-1])
+
+
+def _by_slices(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) -> jax.Array:
+    """The definition, which copies a packed member for each row, or for each member if fewer."""
+
+    def member_product(x: jax.Array, member: jax.Array) -> jax.Array:
+        weight = jax.tree.map(lambda part: part[member], q)
+        return planned_matmul(x, (weight,), plan)[0]
+
+    def add_member(member: jax.Array, y: jax.Array) -> jax.Array:
+        return jnp.where(index[:, None] == member, member_product(x, member), y)
+
+    if index.ndim == 0:
+        y = member_product(x, index)
+    elif len(x) <= q.shape[0]:
+        y = jax.vmap(member_product)(x, index)
+    else:
+        y = lax.fori_loop(0, q.shape[0], add_member, jnp.zeros((len(x), q.shape[-1]), x.dtype))
+    return jnp.where(index[..., None] >= 0, y, jnp.nan)
+
+
+def _kernel(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) -> jax.Array:
+    def cpu(x: jax.Array, q: QuantArray, index: jax.Array) -> jax.Array:
+        if q.order is not None:
+            x = jnp.take_along_axis(x, jnp.atleast_2d(q.order[index]), axis=-1)
+        return ffi.gathered_matmul(x, q, jnp.broadcast_to(index, len(x)), plan.fast)
+
+    default = functools.partial(_by_slices, plan=plan)
+    return lax.platform_dependent(x, q, index, cpu=cpu, default=default)
+
+
+def _batchable(kernel: Any, definition: Any) -> Any:
+    """Under `vmap`, mapped activations and indices become more rows."""
+    product = jax.custom_batching.custom_vmap(lambda x, q, index: kernel(x, q, index))
+
+    @product.def_vmap
+    def rule(size: int, mapped: list[Any], x: jax.Array, q: QuantArray, index: jax.Array) -> tuple:
+        if size == 0 or any(jax.tree.leaves(mapped[1])):
+            axes = jax.tree.map(lambda has_axis: 0 if has_axis else None, tuple(mapped))
+            return jax.vmap(definition, axes)(x, q, index), True
+        x = jnp.broadcast_to(x, (size, *x.shape[-2:]))
+        index = jnp.broadcast_to(index.reshape(size, -1) if mapped[2] else index, x.shape[:2])
+        return product(x.reshape(-1, x.shape[-1]), q, index.ravel()).reshape(*index.shape, -1), True
+
+    return product
