@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -81,6 +81,11 @@ class PlainTensor:
             raise ValueError("its part 'spec' is missing, so the checkpoint is incomplete.")
         parts = {name: part for name, part in arrays.items() if name != "spec"}
         return cls(parts=parts, **parse_spec(arrays["spec"]))
+
+
+Tensor = np.ndarray | PlainTensor
+# How to read each tensor of a checkpoint.
+Readers = Mapping[str, Callable[[], Tensor]]
 
 
 def parse_spec(data: np.ndarray) -> dict[str, Any]:

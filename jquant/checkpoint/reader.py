@@ -1,5 +1,8 @@
-"""Opens a checkpoint as a lazy mapping from names to float arrays and packed tensors."""
+"""Opens a checkpoint, in any format, as a lazy mapping from names to float and packed tensors."""
 
+import dataclasses
+import functools
+import json
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -9,64 +12,163 @@ from typing import Any
 import numpy as np
 
 from jquant.checkpoint import shards
-from jquant.checkpoint.plain import PlainTensor
+from jquant.checkpoint.plain import PlainTensor, Readers, Tensor
 from jquant.errors import check_choice, naming
+from jquant.interop.gguf import container
+from jquant.interop.gguf.reader import GgufFile
+from jquant.interop.hf import reader as hf
+from jquant.spec import GRIDS
 from jquant.textfiles import parse_json, read_json
 
 FORMAT_VERSION = 1
 CONFIG = "config.json"
+QUANTIZATION_CONFIG = {"quant_method": "jquant", "format_version": FORMAT_VERSION}
+# What a model's folder holds beside its config and weights.
+COMPANIONS = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+)
 # Stands under a packed weight's name. Its shape makes a loader that knows no better fail.
 MARKER = np.zeros(0, np.uint8)
 
-Tensor = np.ndarray | PlainTensor
-
 
 class Checkpoint(Mapping[str, Tensor]):
-    """A folder or a safetensors file. Headers are checked now; a tensor is read when asked for.
+    """A folder, a safetensors file or a GGUF file. A tensor is read when it is asked for.
+
+    Another library's checkpoint looks as it would once converted to jquant's own format.
 
     Attributes:
-        config: The folder's config.json, or an empty dict.
+        config: The model's config.json, or an empty dict.
+        origin: `"gguf"`, or the `quant_method` in the file; None if it names none.
         tree: How `jquant.save` nested the tensors, or None.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
-        self.config = read_json(self.path / CONFIG) if (self.path / CONFIG).exists() else {}
-        with naming(self.path / CONFIG):
-            check_quantization_config(self.config.get("quantization_config"))
-        entries, metadata = shards.scan(self.path)
-        with naming(self.path):
-            self.tree = _read_header(metadata.get("jquant"))
-        self._parts = _parts_by_owner(entries)
-        taken = {f"{name}.{part}" for name, parts in self._parts.items() for part in parts}
-        self._entries = {name: entry for name, entry in entries.items() if name not in taken}
+        self.path = Path(path).expanduser()
+        self.config: dict[str, Any] = {}
+        self.origin: str | None = None
+        self.tree: Any = None
+        self._folder = self.path if self.path.is_dir() else self.path.parent
+        self._gguf: GgufFile | None = None
+        file = gguf_file(self.path)
+        self._readers = self._open_safetensors() if file is None else self._open_gguf(file)
 
     def __getitem__(self, name: str) -> Tensor:
-        if name not in self._parts:
-            return self._entries[name].read()
         with naming(f"{self.path}, tensor {name!r}"):
-            return PlainTensor.from_arrays({k: e.read() for k, e in self._parts[name].items()})
+            tensor = self._readers[name]()
+            return tensor if self.origin in (None, "jquant") else self._imported(name, tensor)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._entries
+        return name in self._readers
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
+        return iter(self._readers)
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._readers)
+
+    @property
+    def activations(self) -> dict[str, dict[str, Any]]:
+        """By layer, how the file asks for activations to be rounded. jquant leaves them float."""
+        return (self.config.get("quantization_config") or {}).get("activations", {})
+
+    def files(self) -> dict[str, bytes]:
+        """The model's config.json and its tokenizer's files, by name."""
+        with naming(self.path):
+            files = self._gguf.tokenizer_files() if self._gguf else {}
+        beside = (self._folder / name for name in COMPANIONS)
+        files = files or {path.name: path.read_bytes() for path in beside if path.exists()}
+        return {CONFIG: json.dumps(self.config, indent=2).encode(), **files}
+
+    def _open_gguf(self, file: Path) -> Readers:
+        with naming(file):
+            self._gguf, self.origin = GgufFile(file), "gguf"
+        self.config = self._gguf.config
+        if self._gguf.quantized:
+            self.config["quantization_config"] = dict(QUANTIZATION_CONFIG)
+        return self._gguf.readers
+
+    def _open_safetensors(self) -> Readers:
+        entries, metadata = shards.scan(hf.weights_in(self.path))
+        with naming(self.path):
+            self.tree = _read_header(metadata.get("jquant"))
+        if self.tree is None or self.path.is_dir():
+            self.config = read_config(self._folder)
+        fields = self.config.get("quantization_config")
+        self.origin = None if fields is None else hf.method_name(fields)
+        with naming(self.path):
+            if self.origin in (None, "jquant"):
+                if "jquant" not in metadata:
+                    hf.check_unquantized(entries)
+                return _native_readers(entries)
+            readers, activations = hf.import_tensors(self.config, entries)
+        kept = {"activations": activations} if activations else {}
+        self.config["quantization_config"] = QUANTIZATION_CONFIG | kept
+        return readers
+
+    def _imported(self, name: str, tensor: Tensor) -> Tensor:
+        """Checks a foreign tensor's scales, and turns it the way the float model holds it."""
+        packed = isinstance(tensor, PlainTensor)
+        for part, values in tensor.parts.items() if isinstance(tensor, PlainTensor) else ():
+            if part in GRIDS and not np.isfinite(values).all():
+                raise ValueError(f"its {part} holds NaN or infinity. Quantize the model again.")
+        if not (packed or self._gguf) or not _is_conv1d(self.config, name):
+            return tensor
+        if isinstance(tensor, PlainTensor):
+            return dataclasses.replace(tensor, transposed=False)
+        return tensor.T
+
+
+def gguf_file(path: Path) -> Path | None:
+    """The GGUF file that holds a checkpoint, if one does. In a folder, safetensors come first."""
+    if (path / shards.SINGLE).exists() or (path / shards.INDEX).exists():
+        return None
+    return container.find(path)
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """A folder's config.json, if jquant can read the weights that it describes."""
+    config = read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
+    config = hf.with_gptq_settings(config, folder)
+    with naming(folder / CONFIG):
+        check_quantization_config(config.get("quantization_config"))
+    return config
 
 
 def check_quantization_config(fields: object) -> None:
-    if fields is None:
-        return
-    method = fields.get("quant_method") if isinstance(fields, dict) else fields
-    if not isinstance(fields, dict) or method != "jquant":
-        raise ValueError(
-            f"the model was quantized with {method!r}, which jquant does not read. "
-            "Start from the float model."
-        )
-    _check_fields(fields, ["quant_method", "format_version"])
+    if isinstance(fields, dict) and fields.get("quant_method") == "jquant":
+        _check_fields(fields, [*QUANTIZATION_CONFIG, "activations"])
+        layers = fields.get("activations", {})
+        if not isinstance(layers, dict) or not all(isinstance(v, dict) for v in layers.values()):
+            raise ValueError(f"activations must map layers to objects, not {layers!r:.80}.")
+    elif fields is not None:
+        hf.method_for(fields)
+
+
+def _is_conv1d(config: Mapping[str, Any], name: str) -> bool:
+    """GPT-2 holds these as [in, out], but every quantizer stores them as it does a Linear."""
+    layers = "c_attn.weight", "c_proj.weight", "c_fc.weight"
+    return config.get("model_type") == "gpt2" and name.endswith(layers)
+
+
+def _native_readers(entries: Mapping[str, shards.Entry]) -> Readers:
+    def read(parts: Mapping[str, shards.Entry]) -> PlainTensor:
+        return PlainTensor.from_arrays({name: entry.read() for name, entry in parts.items()})
+
+    owners = _parts_by_owner(entries)
+    taken = {f"{name}.{part}" for name, parts in owners.items() for part in parts}
+    return {
+        name: functools.partial(read, owners[name]) if name in owners else entry.read
+        for name, entry in entries.items()
+        if name not in taken
+    }
 
 
 def _read_header(text: str | None) -> Any:

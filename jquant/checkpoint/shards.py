@@ -94,13 +94,17 @@ def _scan_file(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
     return entries, metadata
 
 
-def _validate(path: Path) -> None:
-    """Has the library check every size in the header against the file."""
+def check_fetched(path: Path) -> None:
     if not path.is_file():
         raise FileNotFoundError(f"{path} does not exist, so the checkpoint is missing or partial.")
     with open(path, "rb") as file:
         if file.read(32).startswith(b"version https://git-lfs"):
             raise OSError(f"{path} is a Git LFS pointer, not the weights. Run 'git lfs pull'.")
+
+
+def _validate(path: Path) -> None:
+    """Has the library check every size in the header against the file."""
+    check_fetched(path)
     try:
         with safetensors.safe_open(path, "numpy"):
             pass

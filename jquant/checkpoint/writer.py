@@ -11,22 +11,15 @@ import numpy as np
 
 from jquant.checkpoint import atomic, shards
 from jquant.checkpoint.plain import PlainTensor
-from jquant.checkpoint.reader import CONFIG, FORMAT_VERSION, MARKER, Tensor
-from jquant.textfiles import read_json
-
-QUANTIZATION_CONFIG = {"quant_method": "jquant", "format_version": FORMAT_VERSION}
-# What a model's folder holds beside its config and weights.
-COMPANIONS = (
-    "added_tokens.json",
-    "chat_template.jinja",
-    "generation_config.json",
-    "merges.txt",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
+from jquant.checkpoint.reader import (
+    COMPANIONS,
+    CONFIG,
+    FORMAT_VERSION,
+    MARKER,
+    QUANTIZATION_CONFIG,
+    Tensor,
 )
+from jquant.textfiles import read_json
 
 
 def write_checkpoint(

@@ -1,24 +1,38 @@
-"""Finds a model's folder, on disk or on the Hugging Face Hub."""
+"""Finds a model's files, on disk or on the Hugging Face Hub."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from jquant.checkpoint.reader import CONFIG
+from jquant.checkpoint.reader import COMPANIONS, CONFIG, Checkpoint, gguf_file, read_config
 from jquant.checkpoint.shards import INDEX
-from jquant.checkpoint.writer import COMPANIONS
+from jquant.interop.gguf.container import SPLIT
+from jquant.interop.hf.reader import GPTQ_SETTINGS, GPTQ_WEIGHTS
 
 Source = str | os.PathLike[str]
 
 
-def config_file(source: Source) -> Path:
-    """The model's config.json. From the Hub it comes alone, to be checked before the weights."""
+def model_config(source: Source) -> dict[str, Any]:
+    """The model's config. From the Hub it comes alone, to be checked before the weights."""
     path = Path(source).expanduser()
     if not path.exists():
-        return _download(source, [CONFIG]) / CONFIG
+        path = weights_path(source) if path.suffix == ".gguf" else _download(source, [CONFIG])
+    if gguf_file(path):
+        return Checkpoint(path).config
+    return read_config(config_file(path).parent)
+
+
+def config_file(source: Source) -> Path:
+    """The model's config.json."""
+    path = Path(source).expanduser()
+    path = path if path.exists() else _download(source, [CONFIG])
     config = (path if path.is_dir() else path.parent) / CONFIG
     if not config.exists():
-        raise FileNotFoundError(f"{config} does not exist, so {source} is not a model.")
+        raise FileNotFoundError(
+            f"{config} does not exist, so {source} is not a model. For a GGUF file on the Hub, "
+            "write OWNER/NAME/FILE.gguf."
+        )
     return config
 
 
@@ -27,7 +41,18 @@ def weights_path(source: Source) -> Path:
     path = Path(source).expanduser()
     if path.exists():
         return path
-    return _download(source, [CONFIG, INDEX, "model*.safetensors", *COMPANIONS])
+    if path.suffix == ".gguf":
+        return _download_gguf(source)
+    weights = INDEX, "model*.safetensors", GPTQ_WEIGHTS
+    return _download(source, [CONFIG, GPTQ_SETTINGS, *weights, *COMPANIONS])
+
+
+def _download_gguf(source: Source) -> Path:
+    """OWNER/NAME/FILE.gguf, with the other parts of a split model."""
+    *repository, file = os.fspath(source).split("/", 2)
+    if not isinstance(source, str) or len(repository) < 2 or source.startswith((".", "/", "~")):
+        raise FileNotFoundError(f"There is no file {source}.")
+    return _download("/".join(repository), [SPLIT.sub("-*-of-*.gguf", file)]) / file
 
 
 def _download(source: Source, patterns: Sequence[str]) -> Path:

@@ -119,7 +119,7 @@ class LanguageModel:
         """Writes a Hugging Face folder, with the tokenizer's files, that `load_model` opens."""
         config = parse_json(self._files[CONFIG])
         if any(map(is_packed, jax.tree.leaves(self.params, is_leaf=is_packed))):
-            config["quantization_config"] = QUANTIZATION_CONFIG
+            config["quantization_config"] = config.get("quantization_config") or QUANTIZATION_CONFIG
         files = {**self._files, CONFIG: json.dumps(config, indent=2).encode()}
         write_checkpoint(path, weights.state_dict(self._model, self.params), files=files)
 

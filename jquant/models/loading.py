@@ -5,8 +5,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jquant.array import float_dtype
-from jquant.checkpoint.reader import CONFIG, Checkpoint, check_quantization_config
-from jquant.checkpoint.writer import COMPANIONS
+from jquant.checkpoint.reader import Checkpoint
 from jquant.config.config import ConfigLike, as_config
 from jquant.errors import naming
 from jquant.models import hub, weights
@@ -15,7 +14,6 @@ from jquant.models.decoder import Decoder
 from jquant.models.language_model import LanguageModel
 from jquant.models.parts import Settings
 from jquant.ops.matmul import Precision, check_options
-from jquant.textfiles import read_json
 
 
 def load_model(
@@ -31,7 +29,8 @@ def load_model(
     """Loads a llama, mistral, qwen2, qwen3 or gpt2 model, quantizing it tensor by tensor.
 
     Args:
-        source: A name on the Hugging Face Hub, a folder, or a safetensors file in one.
+        source: A name on the Hugging Face Hub, a folder, a safetensors file in one, or a GGUF
+            file. Weights that another library quantized stay packed.
         config: A `QuantConfig`, a scheme, a dict or a path; None keeps the weights as they are. A
             lone scheme under 6 bits leaves the output head, and a table tied to it, at int6.
         dtype: The type of the activations. None is float32 on a CPU, and bfloat16 elsewhere.
@@ -46,15 +45,11 @@ def load_model(
     default = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
     settings = Settings(float_dtype(default if dtype is None else dtype), precision, implementation)
 
-    config_file = hub.config_file(source)
-    fields = read_json(config_file)
-    with naming(f"{CONFIG} of {source}"):
-        check_quantization_config(fields.get("quantization_config"))
+    fields = hub.model_config(source)
+    with naming(f"The config of {source}"):
         model = read_architecture(fields)
     schemes = {} if config is None else weights.plan(model, config)
 
     tensors = Checkpoint(hub.weights_path(source))
     params = weights.read_params(model, tensors, schemes, settings.dtype, progress)
-    companions = (config_file.with_name(name) for name in (CONFIG, *COMPANIONS))
-    files = {path.name: path.read_bytes() for path in companions if path.exists()}
-    return LanguageModel(Decoder(model, settings), params, files)
+    return LanguageModel(Decoder(model, settings), params, tensors.files())

@@ -1,0 +1,1 @@
+"""Quantized Hugging Face folders: a module for each `quant_method`. NumPy only."""
