@@ -18,7 +18,7 @@ from jquant.scheme import Scheme, grid_shape, stored, tile_sizes
 from jquant.spec import Spec, padding_for
 
 # Weights fitted at a time. This bounds the temporaries, and keeps the search in cache.
-_SLAB_SIZE = 2**16
+_SLAB_SIZE = 2**15
 
 
 def quantize(
@@ -133,16 +133,23 @@ def _quantize_slab(w: jax.Array, scheme: Scheme, key: jax.Array | None) -> dict[
     tiles = Tiles(jnp.where(finite, weights, 0), importance, scheme)
     fit = choose_range(tiles)
 
-    codes = encode(tiles.positions(fit), scheme, key)
-    codes = codes.reshape(math.prod(codes.shape[:2]), -1)[:inputs, :outputs]
+    codes = _join_tiles(encode(tiles.positions(fit), scheme, key), scheme, inputs, outputs)
     codes = jnp.pad(codes, [(0, extra) for extra in padding_for(inputs, outputs)])
-    scale = jnp.where(finite.all((1, 3), keepdims=True), fit.scale, jnp.nan)
+    scale = jnp.where(finite.all(0), fit.scale, jnp.nan)
     grids = {"scale": scale} if fit.offset is None else {"scale": scale, "offset": fit.offset}
-    grids = {name: grid[:, 0, :, 0].astype(scheme.row.scale_dtype) for name, grid in grids.items()}
+    shape, dtype = grid_shape(scheme.tile, inputs, outputs), scheme.row.scale_dtype
+    grids = {name: grid.reshape(shape).astype(dtype) for name, grid in grids.items()}
     return {"codes": LAYOUTS["panels"].pack(codes, scheme.bits), **grids}
 
 
 def _split_tiles(w: jax.Array, scheme: Scheme, mode: str) -> jax.Array:
+    """[in, out] as [weights of a tile, tiles], a shape whose sums XLA vectorizes."""
     (rows, columns), (down, across) = (f(scheme.tile, *w.shape) for f in (tile_sizes, grid_shape))
     w = jnp.pad(w, [(0, -w.shape[0] % rows), (0, -w.shape[1] % columns)], mode)
-    return w.reshape(down, rows, across, columns)
+    return w.reshape(down, rows, across, columns).transpose(1, 3, 0, 2).reshape(rows * columns, -1)
+
+
+def _join_tiles(tiles: jax.Array, scheme: Scheme, *shape: int) -> jax.Array:
+    (rows, columns), (down, across) = (f(scheme.tile, *shape) for f in (tile_sizes, grid_shape))
+    padded = tiles.reshape(rows, columns, down, across).transpose(2, 0, 3, 1)
+    return padded.reshape(down * rows, -1)[: shape[0], : shape[1]]

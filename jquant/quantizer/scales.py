@@ -1,6 +1,6 @@
 """Choosing each tile's scale and offset.
 
-Weights come as tiles, [in tiles, tile's inputs, out tiles, tile's outputs]. Every candidate is
+Weights come as [weights of a tile, tiles]. Every candidate is
 rounded to its stored type before it is judged, so the error that wins is the error one gets.
 """
 
@@ -17,8 +17,6 @@ from jax import lax
 
 from jquant.quantizer.codes import limits, nearest_value, power_of_two
 from jquant.scheme import Scheme
-
-_WITHIN_TILE = (1, 3)
 
 
 class Range(NamedTuple):
@@ -48,13 +46,13 @@ class Tiles:
         return shifted / jnp.where(fit.scale == 0, jnp.inf, fit.scale)
 
     def total(self, terms: jax.Array) -> jax.Array:
-        return (self.importance * terms).sum(_WITHIN_TILE, keepdims=True)
+        return (self.importance * terms).sum(0)
 
 
 def choose_range(tiles: Tiles) -> Range:
     scheme = tiles.scheme
-    low = tiles.weights.min(_WITHIN_TILE, keepdims=True)
-    high = tiles.weights.max(_WITHIN_TILE, keepdims=True)
+    low = tiles.weights.min(0)
+    high = tiles.weights.max(0)
     textbook = (_symmetric_range if scheme.symmetric else _covering_range)(low, high, scheme)
     # A search clips the largest weights, which would bias stochastic rounding.
     if scheme.method == "minmax" or (scheme.method is None and scheme.rounding == "stochastic"):
@@ -108,8 +106,7 @@ def _peak_targets(tiles: Tiles) -> np.ndarray:
 
 def _reach(tiles: Tiles) -> tuple[float, int]:
     """By how many steps the extremes may overshoot the table, and how many tries that takes."""
-    size = math.prod(tiles.weights.shape[axis] for axis in _WITHIN_TILE)
-    doublings = max(math.log2(size) - 5, 0)
+    doublings = max(math.log2(len(tiles.weights)) - 5, 0)
     return 0.6 + 0.6 * doublings, 4 + math.ceil(doublings)
 
 
