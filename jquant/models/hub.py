@@ -17,7 +17,7 @@ def model_config(source: Source) -> dict[str, Any]:
     """The model's config. From the Hub it comes alone, to be checked before the weights."""
     path = Path(source).expanduser()
     if not path.exists():
-        path = weights_path(source) if path.suffix == ".gguf" else _download(source, [CONFIG])
+        path = weights_path(source) if path.suffix == ".gguf" else download(source, [CONFIG])
     if gguf_file(path):
         return Checkpoint(path).config
     return read_config(config_file(path).parent)
@@ -26,7 +26,7 @@ def model_config(source: Source) -> dict[str, Any]:
 def config_file(source: Source) -> Path:
     """The model's config.json."""
     path = Path(source).expanduser()
-    path = path if path.exists() else _download(source, [CONFIG])
+    path = path if path.exists() else download(source, [CONFIG])
     config = (path if path.is_dir() else path.parent) / CONFIG
     if not config.exists():
         raise FileNotFoundError(
@@ -44,7 +44,7 @@ def weights_path(source: Source) -> Path:
     if path.suffix == ".gguf":
         return _download_gguf(source)
     weights = INDEX, "model*.safetensors", GPTQ_WEIGHTS
-    return _download(source, [CONFIG, GPTQ_SETTINGS, *weights, *COMPANIONS])
+    return download(source, [CONFIG, GPTQ_SETTINGS, *weights, *COMPANIONS])
 
 
 def _download_gguf(source: Source) -> Path:
@@ -52,10 +52,10 @@ def _download_gguf(source: Source) -> Path:
     *repository, file = os.fspath(source).split("/", 2)
     if not isinstance(source, str) or len(repository) < 2 or source.startswith((".", "/", "~")):
         raise FileNotFoundError(f"There is no file {source}.")
-    return _download("/".join(repository), [SPLIT.sub("-*-of-*.gguf", file)]) / file
+    return download("/".join(repository), [SPLIT.sub("-*-of-*.gguf", file)]) / file
 
 
-def _download(source: Source, patterns: Sequence[str]) -> Path:
+def download(source: Source, patterns: Sequence[str]) -> Path:
     if not isinstance(source, str) or source.startswith((".", "/", "~")):
         raise FileNotFoundError(f"There is no folder or file {source}.")
 
