@@ -15,6 +15,7 @@ from jquant.checkpoint import shards
 from jquant.checkpoint.plain import PlainTensor, Readers, Tensor
 from jquant.errors import check_choice, naming
 from jquant.interop.gguf import container
+from jquant.interop.gguf.names import is_conv1d
 from jquant.interop.gguf.reader import GgufFile
 from jquant.interop.hf import reader as hf
 from jquant.spec import GRIDS
@@ -119,7 +120,7 @@ class Checkpoint(Mapping[str, Tensor]):
         for part, values in tensor.parts.items() if isinstance(tensor, PlainTensor) else ():
             if part in GRIDS and not np.isfinite(values).all():
                 raise ValueError(f"its {part} holds NaN or infinity. Quantize the model again.")
-        if not (packed or self._gguf) or not _is_conv1d(self.config, name):
+        if not (packed or self._gguf) or not is_conv1d(self.config, name):
             return tensor
         if isinstance(tensor, PlainTensor):
             return dataclasses.replace(tensor, transposed=False)
@@ -150,12 +151,6 @@ def check_quantization_config(fields: object) -> None:
             raise ValueError(f"activations must map layers to objects, not {layers!r:.80}.")
     elif fields is not None:
         hf.method_for(fields)
-
-
-def _is_conv1d(config: Mapping[str, Any], name: str) -> bool:
-    """GPT-2 holds these as [in, out], but every quantizer stores them as it does a Linear."""
-    layers = "c_attn.weight", "c_proj.weight", "c_fc.weight"
-    return config.get("model_type") == "gpt2" and name.endswith(layers)
 
 
 def _native_readers(entries: Mapping[str, shards.Entry]) -> Readers:

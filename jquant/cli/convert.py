@@ -12,6 +12,8 @@ TARGETS = {
     "jquant": "torch_bridge.checkpoints:write_jquant",
     "flax": "torch_bridge.checkpoints:write_flax",
     "transformers": "torch_bridge.checkpoints:write_transformers",
+    "compressed-tensors": "jquant.interop.hf.writer:export",
+    "gguf": "jquant.interop.gguf.writer:export",
 }
 
 

@@ -45,6 +45,13 @@ class Field(NamedTuple):
                 blocks[..., byte[these]] |= (rest.take(these, axis=-1) & 2**width - 1) << place
             rest >>= width
 
+    def holds(self, values: np.ndarray) -> bool:
+        """Whether the values have the field's type, and fit in its bits."""
+        if values.dtype != self.dtype:
+            return False
+        width = sum(piece.width for piece in self.pieces)
+        return width == 8 or (values.view(np.uint8) - np.uint8(self.bias)).max() < 2**width
+
 
 class BlockType(NamedTuple):
     """`weights` consecutive inputs of one output, in `size` bytes."""

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,6 +32,12 @@ class Family(NamedTuple):
         """The metadata that counts a tensor's heads, if their rows are reordered."""
         keys = {"attn_q": "attention.head_count", "attn_k": "attention.head_count_kv"}
         return keys.get(name.split(".")[-2]) if self.paired and "." in name else None
+
+
+def is_conv1d(config: Mapping[str, Any], name: str) -> bool:
+    """GPT-2 holds these as [in, out], but every quantizer stores them as it does a Linear."""
+    layers = "c_attn.weight", "c_proj.weight", "c_fc.weight"
+    return config.get("model_type") == "gpt2" and name.endswith(layers)
 
 
 def paired_rows(rows: int, heads: int) -> np.ndarray:

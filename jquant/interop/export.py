@@ -1,0 +1,80 @@
+"""What the exports share: their source, their destination, and exact changes of a weight's form."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from jquant.checkpoint import bitstream
+from jquant.checkpoint.plain import PlainTensor, Tensor
+from jquant.checkpoint.reader import CONFIG
+from jquant.interop.rows import by_rows
+from jquant.scheme import tile_sizes
+from jquant.textfiles import parse_json
+
+
+def load_source(source: str, quant: str | None) -> tuple[dict[str, Tensor], dict[str, bytes]]:
+    """A language model's tensors under their `state_dict` names, and its other files."""
+    from jquant.models import weights
+    from jquant.models.loading import load_model
+
+    lm = load_model(source, quant, np.float32)
+    return dict(weights.state_dict(lm._model, lm.params)), dict(lm._files)
+
+
+def float_config(files: Mapping[str, bytes]) -> dict[str, Any]:
+    """The model's config.json, less what it says of quantization."""
+    config = parse_json(files[CONFIG])
+    if (config.pop("quantization_config", None) or {}).get("activations"):
+        warnings.warn(
+            "The source asks for quantized activations. The export leaves them in float, as "
+            "jquant does.",
+            stacklevel=2,
+        )
+    return config
+
+
+def check_vacant(path: Path) -> None:
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        raise FileExistsError(f"{path} exists, and is left alone. Remove it, or choose a new name.")
+
+
+def fits(values: np.ndarray, dtype: DTypeLike) -> bool:
+    """Whether the type holds every value exactly."""
+    with np.errstate(over="ignore"):
+        return np.array_equal(values.astype(dtype).astype(values.dtype), values)
+
+
+def unpacked_codes(tensor: PlainTensor) -> np.ndarray:
+    """uint8 [out, in], for a format of at most 8 bits."""
+    bits, inputs = tensor.scheme.bits, tensor.shape[-1]
+
+    def unpack(rows: np.ndarray) -> np.ndarray:
+        return bitstream.unpack(rows, bits, inputs).astype(np.uint8)
+
+    return by_rows(unpack, tensor.parts["codes"], inputs)
+
+
+def spread(tensor: PlainTensor, name: str, group: int) -> np.ndarray:
+    """A grid times its outer one, as float32 [out, in / group]. `group` must divide its tiles."""
+    outputs, inputs = tensor.shape
+    values = np.ones((outputs, inputs // group), np.float32)
+    for part in {name, f"outer_{name}"} & tensor.parts.keys():
+        width, height = tile_sizes(tensor.spec.tile(part), inputs, outputs)
+        grid = tensor.parts[part].astype(np.float32)
+        values *= grid[np.arange(outputs) // height][:, np.arange(0, inputs, group) // width]
+    return values
+
+
+def cannot_hold(target: str, tensor: PlainTensor, reason: str, nearest: str | None) -> ValueError:
+    advice = (
+        f"The nearest scheme that works is {nearest}: convert the float model with '--quant {nearest}'."
+        if nearest
+        else "No scheme works for this layer: give it a rule whose scheme is null."
+    )
+    return ValueError(
+        f"{target} cannot hold this {tensor.scheme} weight exactly: {reason}. {advice}"
+    )
