@@ -45,14 +45,14 @@ def load(model: str, quant: str | None, **options: Any) -> "LanguageModel":
             bar.stop()
 
 
-def print_summary(rows: Sequence["Row"], as_json: bool) -> None:
+def print_summary(rows: Sequence["Row"], as_json: bool, **more_json: Any) -> None:
     from jquant.report import render
 
     if not as_json:
         click.echo(render(rows))
         return
     totals = {key: sum(getattr(row, key) for row in rows) for key in ("weights", "bytes")}
-    click.echo(json.dumps({**totals, "tensors": [row._asdict() for row in rows]}))
+    click.echo(json.dumps({**totals, **more_json, "tensors": [row._asdict() for row in rows]}))
 
 
 def _keep_compiled_programs() -> None:

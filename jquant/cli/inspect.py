@@ -1,10 +1,13 @@
 """`jquant inspect`."""
 
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
 from jquant.cli.common import json_option, print_summary
+from jquant.errors import printable
 
 
 @click.command()
@@ -29,7 +32,22 @@ def inspect(model: str, as_json: bool) -> None:
 
     checkpoint = Checkpoint(weights_path(model))
     arrays = [(name_of(tuple(name.split("."))), outline(name)) for name in checkpoint]
-    print_summary(rows_of(arrays, _ties(checkpoint.config, [name for name, _ in arrays])), as_json)
+    rows = rows_of(arrays, _ties(checkpoint.config, [name for name, _ in arrays]))
+    print_summary(rows, as_json, format=checkpoint.origin, activations=checkpoint.activations)
+    for note in () if as_json else _notes(checkpoint.origin, checkpoint.activations):
+        click.echo(printable(note))
+
+
+def _notes(origin: str | None, activations: dict[str, dict[str, Any]]) -> Iterator[str]:
+    if origin not in (None, "jquant"):
+        yield f"Format: {origin}"
+    asked = {
+        layer: fields["rounding"] for layer, fields in activations.items() if "rounding" in fields
+    }
+    if cache := asked.pop("kv_cache", None):
+        yield f"The file asks for a KV cache in {cache}. jquant keeps it in float."
+    for rounding, count in Counter(map(str, asked.values())).items():
+        yield f"{count} layers ask for activations in {rounding}. jquant runs them in float."
 
 
 def _ties(config: dict[str, Any], layers: list[str]) -> dict[str, str]:
