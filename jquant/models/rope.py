@@ -7,6 +7,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jquant.models.options import Options
 
@@ -34,7 +35,13 @@ class Rope:
         """Cosines and sines for positions [batch, length], as [batch, length, 1, depth / 2]."""
         length = positions.max(-1, keepdims=True)[..., None, None] + 1
         angles = positions[..., None, None].astype(jnp.float32) * self._frequencies(length)
-        return jnp.cos(angles) * self.gain, jnp.sin(angles) * self.gain
+
+        def turn(angles: jax.Array) -> Rotation:
+            return jnp.cos(angles) * self.gain, jnp.sin(angles) * self.gain
+
+        # XLA would copy the sines and cosines into every layer, and compute them there again. It
+        # sees through an optimization barrier, but not through a branch.
+        return lax.cond(length.max() > 1, turn, lambda a: turn(jnp.zeros_like(a)), angles)
 
     def _frequencies(self, length: jax.Array) -> jax.Array:
         short = jnp.array(self.frequencies, jnp.float32)
