@@ -1,0 +1,44 @@
+"""jquant's packed weights in PyTorch: layers, conversion both ways, and a transformers plug-in.
+
+Importing this package registers the plug-in. Loading and running packed weights imports no JAX;
+quantizing does, and so do the names that take or give JAX's arrays.
+"""
+
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+from torch_bridge.layers import QuantEmbedding as QuantEmbedding
+from torch_bridge.layers import QuantLinear as QuantLinear
+from torch_bridge.model import quantize_model as quantize_model
+
+if TYPE_CHECKING:
+    from torch_bridge.exchange import to_jax as to_jax
+    from torch_bridge.exchange import to_torch as to_torch
+    from torch_bridge.loading import load_model as load_model
+    from torch_bridge.plugin import JQuantConfig as JQuantConfig
+    from torch_bridge.variables import from_flax as from_flax
+    from torch_bridge.variables import to_flax as to_flax
+
+if importlib.util.find_spec("transformers") is not None:
+    importlib.import_module("torch_bridge.plugin")
+
+_HOMES = {
+    "JQuantConfig": "plugin",
+    "from_flax": "variables",
+    "load_model": "loading",
+    "to_flax": "variables",
+    "to_jax": "exchange",
+    "to_torch": "exchange",
+}
+
+__all__ = ["QuantEmbedding", "QuantLinear", "quantize_model", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'torch_bridge' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"torch_bridge.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,141 @@
+"""The targets of `jquant convert`."""
+
+import json
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers.initialization import no_init_weights
+
+import jquant
+from jquant.checkpoint.reader import CONFIG
+from jquant.checkpoint.writer import check_destination, write_checkpoint
+from jquant.config.config import as_config
+from jquant.textfiles import read_json
+from torch_bridge.arrays import to_numpy
+from torch_bridge.holder import Holder
+from torch_bridge.loading import architecture, from_source
+from torch_bridge.model import convert, quantize_model
+from torch_bridge.plugin import JQuantConfig, spare_head, untied_state
+from torch_bridge.sources import Source, companions
+
+# Beside Flax's variables. Named config.json, it would have transformers fill a model at random.
+_TORCH_CONFIG = "torch_config.json"
+_TABLE = re.compile(r"(^|\.)(\w*emb(ed(dings?|_tokens|_positions)?)?|wte|wpe|shared)$")
+_CONVOLUTIONS = {3: nn.Conv1d, 4: nn.Conv2d, 5: nn.Conv3d}
+
+
+def write_jquant(source: str, out: Path, quant: str | None) -> None:
+    """A folder that either `load_model` opens."""
+    model, files = _open(source, out, quant)
+    tensors = ((name, to_numpy(tensor)) for name, tensor in untied_state(model).items())
+    write_checkpoint(out, tensors, files=_with_config(model, files, CONFIG))
+
+
+def write_flax(source: str, out: Path, quant: str | None) -> None:
+    """Linen variables, which `jquant.load` opens."""
+    from torch_bridge.variables import to_flax
+
+    model, files = _open(source, out, quant)
+    jquant.save(out, to_flax(model))
+    for name, content in (_with_config(model, files, _TORCH_CONFIG) or {}).items():
+        if out.is_dir():
+            (out / name).write_bytes(content)
+
+
+def write_transformers(source: str, out: Path, quant: str | None) -> None:
+    """A float folder, which transformers opens without jquant."""
+    model, files = _open(source, out, quant)
+    if not hasattr(model, "config"):
+        raise ValueError(f"{source} has no config.json, which a transformers folder needs.")
+    vars(model.config).pop("quantization_config", None)
+    write_checkpoint(out, _floats(model), files=_with_config(model, files, CONFIG))
+
+
+def _open(name: str, out: Path, quant: str | None) -> tuple[Any, dict[str, bytes]]:
+    """The source as a torch model, and its tokenizer's files."""
+    check_destination(out)
+    settings, source = JQuantConfig(quant), Source(name)
+    if "model_type" in source.config and not source.is_tree:
+        return from_source(source, settings, source.widest_dtype()), source.files
+    model = _from_variables(source) if source.is_tree else _skeleton(source)
+    if quant is not None:
+        quantize_model(model, spare_head(as_config(quant), model))
+    return model, companions(source.path)
+
+
+def _with_config(model: Any, files: dict[str, bytes], name: str) -> dict[str, bytes] | None:
+    if not hasattr(model, "config"):
+        return None
+    return files | {name: model.config.to_json_string().encode()}
+
+
+def _floats(model: nn.Module) -> Iterator[tuple[str, np.ndarray]]:
+    layers = dict(model.named_modules(remove_duplicate=False))
+    for name, tensor in untied_state(model).items():
+        path, _, leaf = name.rpartition(".")
+        if leaf == "weight" and isinstance(layer := layers[path], Holder):
+            yield name, to_numpy(layer.packed.decode())
+        elif path in layers:
+            yield name, to_numpy(tensor)
+
+
+def _from_variables(source: Source) -> nn.Module:
+    from torch_bridge.variables import from_flax
+
+    if not (file := source.path / _TORCH_CONFIG).exists():
+        raise ValueError(
+            f"{source.path} holds Flax variables, and no {_TORCH_CONFIG} to say of which torch "
+            "model. Build that model in Python, and call torch_bridge.from_flax."
+        )
+    model_class, config = architecture(file, read_json(file))
+    with no_init_weights():
+        model = model_class(config).to(source.widest_dtype())  # type: ignore[arg-type]
+    model.tie_weights()
+    return from_flax(jquant.load(source.path), model)
+
+
+def _skeleton(source: Source) -> nn.Module:
+    """Modules that hold a lone `state_dict`. Each one's kind follows from its weight and name."""
+    tensors = {name: source.read(name) for name in source.names()}
+    root = _module("", tensors.get("weight"))
+    for name, tensor in tensors.items():
+        *path, leaf = name.split(".")
+        module = root
+        for depth, word in enumerate(path, 1):
+            if word not in dict(module.named_children()):
+                layer = ".".join(path[:depth])
+                module.add_module(word, _module(layer, tensors.get(f"{layer}.weight")))
+            module = module.get_submodule(word)
+        if tensor.is_floating_point() and not leaf.startswith("running_"):
+            setattr(module, leaf, nn.Parameter(tensor, requires_grad=False))
+        else:
+            module.register_buffer(leaf, tensor)
+    tables = [name for name, module in root.named_modules() if isinstance(module, nn.Embedding)]
+    warnings.warn(
+        f"{source.path} has no config.json, so its layers are judged by name. The embeddings are "
+        f"{json.dumps(tables)}, and every other matrix is a Linear's, [out, in]. If that is wrong, "
+        "convert the model in Python.",
+        stacklevel=2,
+    )
+    convert(root, {})
+    return root
+
+
+def _module(name: str, weight: Tensor | None) -> nn.Module:
+    with torch.device("meta"):
+        if weight is None or weight.ndim not in (1, 2, *_CONVOLUTIONS):
+            return nn.Module()
+        if weight.ndim == 1:
+            return nn.LayerNorm(len(weight), bias=False)
+        if weight.ndim > 2:
+            return _CONVOLUTIONS[weight.ndim](1, 1, 1, bias=False)
+        rows, columns = weight.shape
+        return (
+            nn.Embedding(rows, columns) if _TABLE.search(name) else nn.Linear(columns, rows, False)
+        )

@@ -1,0 +1,103 @@
+"""`load_model`."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+
+from jquant.config.config import ConfigLike
+from jquant.errors import check_choice, naming
+from jquant.models import hub
+from jquant.textfiles import parse_json
+from torch_bridge.plugin import JQuantConfig
+from torch_bridge.sources import Source
+from torch_bridge.tensor import QuantTensor
+
+_GENERATION_CONFIG = "generation_config.json"
+
+
+def load_model(
+    source: hub.Source,
+    config: ConfigLike | None = None,
+    dtype: torch.dtype | None = None,
+    precision: Any = "fast",
+    *,
+    implementation: str = "auto",
+) -> PreTrainedModel:
+    """Loads a transformers model onto the CPU, quantizing it tensor by tensor.
+
+    Args:
+        source: Whatever `jquant.load_model` takes, of any architecture, or torch's .bin files.
+        config: A `jquant.QuantConfig`, a scheme, a dict or a path; None keeps the weights as they
+            are. A lone scheme under 6 bits leaves the output head, and a table tied to it, at int6.
+        dtype: The type of the activations and of the float weights. None is float32.
+        precision: As in `QuantLinear`, and so is `implementation`.
+    """
+    settings = JQuantConfig(config, precision=precision, implementation=implementation)
+    return from_source(Source(source), settings, dtype or torch.float32)
+
+
+def from_source(source: Source, settings: JQuantConfig, dtype: torch.dtype) -> PreTrainedModel:
+    settings._spares_head = True
+    model_class, config = architecture(source.path, source.config)
+    model: Any
+    model, report = model_class.from_pretrained(  # type: ignore[misc]
+        None,
+        config=config,
+        state_dict={name: _Unread(source, name) for name in source.names()},
+        dtype=dtype,
+        quantization_config=settings,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+    )
+    with naming(source.path):
+        _check_report(report)
+    if not any(isinstance(getattr(m, "weight", None), QuantTensor) for m in model.modules()):
+        model.hf_quantizer.remove_quantization_config(model)
+    if _GENERATION_CONFIG in source.files and model.can_generate():
+        fields = parse_json(source.files[_GENERATION_CONFIG])
+        model.generation_config = GenerationConfig.from_dict(fields)
+    return model
+
+
+def architecture(
+    path: object, fields: dict[str, Any]
+) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
+    """The class that a config.json names, which must be one of transformers' own."""
+    if "model_type" not in fields:
+        raise FileNotFoundError(f"{path} has no config.json with a model_type, so is not a model.")
+    with naming(path):
+        check_choice("model_type", fields["model_type"], transformers.CONFIG_MAPPING.keys())
+    fields = {key: value for key, value in fields.items() if key != "quantization_config"}
+    config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+    if not config.architectures:
+        causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        return (causal if type(config) in causal else transformers.MODEL_MAPPING)[
+            type(config)
+        ], config
+    found = getattr(transformers, config.architectures[0], None)
+    if not (isinstance(found, type) and issubclass(found, PreTrainedModel)):
+        raise ValueError(
+            f"{path}: transformers has no {config.architectures[0]!r}, and jquant runs no remote "
+            "code. Load the model yourself, and call torch_bridge.quantize_model."
+        )
+    return found, config
+
+
+class _Unread:
+    """transformers reads a tensor by indexing it, and only when that tensor's turn comes."""
+
+    def __init__(self, source: Source, name: str) -> None:
+        self.source, self.name = source, name
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.source.read(self.name)[index]
+
+
+def _check_report(report: dict[str, Any]) -> None:
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"the checkpoint lacks {missing[0]!r} ({len(missing)} missing in all).")
+    for name, found, needed in report["mismatched_keys"]:
+        raise ValueError(f"{name} has shape {list(found)}, but config.json implies {list(needed)}.")

@@ -1,0 +1,133 @@
+"""The operators, in `torch.ops.jquant`.
+
+`linear` and `decode` are composite: an exported graph holds each as one node, and a compiler sees
+the ops inside. `matmul` is the CPU core.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jquant.errors import check_choice, notice_once
+from torch_bridge import core
+from torch_bridge.decode import decode
+from torch_bridge.form import read_form
+
+# "xla" is jquant's name for the plain definition, so that one setting serves both frameworks.
+_IMPLEMENTATIONS = ("auto", "cpu", "torch", "xla")
+_PRECISIONS = ("exact", "fast")
+
+
+def checked_options(precision: Any, implementation: str) -> tuple[str, str]:
+    """The two options as strings. None and a `lax.Precision` mean exact, as they do in JAX."""
+    if precision is None or type(precision).__name__ == "Precision":
+        precision = "exact"
+    check_choice("precision", precision, _PRECISIONS)
+    check_choice("implementation", implementation, _IMPLEMENTATIONS)
+    return precision, implementation
+
+
+def linear(
+    x: Tensor,
+    bias: Tensor | None,
+    parts: Sequence[Tensor],
+    form: str,
+    precision: str = "exact",
+    implementation: str = "auto",
+) -> Tensor:
+    """`F.linear` with a packed matrix. The result has x's type, or autocast's."""
+    device = x.device.type
+    if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
+        x = x.to(torch.get_autocast_dtype(device))
+    op = torch.ops.jquant.linear if torch.compiler.is_compiling() else _linear
+    return op(x, bias, parts, form, precision, implementation)
+
+
+def _linear(
+    x: Tensor,
+    bias: Tensor | None,
+    parts: Sequence[Tensor],
+    form: str,
+    precision: str,
+    implementation: str,
+) -> Tensor:
+    checked_options(precision, implementation)
+    _check_input(x, parts[0], form)
+    if _uses_core(x, form, implementation):
+        y = torch.ops.jquant.matmul.default(x.float(), parts, form, precision == "fast")
+        return (y if bias is None else y + bias).to(x.dtype)
+    bias = None if bias is None else bias.to(x.dtype)
+    return torch.nn.functional.linear(x, decode(parts, form, x.dtype, None), bias)
+
+
+def _check_input(x: Tensor, codes: Tensor, form: str) -> None:
+    inputs = read_form(form).size[0]
+    if x.ndim == 0 or x.shape[-1] != inputs or not x.is_floating_point():
+        raise ValueError(
+            f"The input is {x.dtype} of shape {tuple(x.shape)}, but the layer needs floats with "
+            f"{inputs} features on the last axis."
+        )
+    if x.device != codes.device:
+        raise ValueError(
+            f"The input is on {x.device}, but the weight on {codes.device}. Move one with .to(), "
+            "or load the weight if it is on the meta device."
+        )
+
+
+def _uses_core(x: Tensor, form: str, implementation: str) -> bool:
+    if implementation not in ("auto", "cpu") or (implementation == "auto" and not x.is_cpu):
+        return False
+    reason = core.obstacle(form) if x.is_cpu else f"the input is on {x.device}"
+    if x.dtype == torch.float64:
+        reason = "the CPU kernels do not compute in float64"
+    if reason is None:
+        return True
+    scheme = read_form(form).spec.scheme
+    if implementation == "cpu":
+        raise ValueError(
+            f"implementation='cpu' cannot multiply by {scheme}: {reason}. "
+            "implementation='auto' falls back to torch's ops."
+        )
+    notice_once(f"jquant multiplies by {scheme} in torch's ops, which is slower: {reason}.")
+    return False
+
+
+def _matmul_shape(x: Tensor, parts: Sequence[Tensor], form: str, fast: bool) -> Tensor:
+    return x.new_empty((*x.shape[:-1], read_form(form).size[1]))
+
+
+def _matmul_mapped(info: Any, axes: tuple, x: Tensor, *weight: Any) -> tuple[Tensor, int]:
+    """Under `vmap`, mapped inputs become more rows."""
+    if any(axis is not None for axis in axes[1]):
+        raise ValueError("The CPU kernels cannot map over weights. Use implementation='torch'.")
+    return torch.ops.jquant.matmul(x.movedim(axes[0], 0), *weight), 0
+
+
+def _keep_weight(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    _, parts, ctx.form, _ = inputs
+    ctx.save_for_backward(*parts)
+
+
+def _matmul_backward(ctx: Any, dy: Tensor) -> tuple:
+    """Decodes again, so that no float weight is kept between the passes."""
+    parts = ctx.saved_tensors
+    return dy @ decode(parts, ctx.form, dy.dtype, None), [None] * len(parts), None, None
+
+
+_OPS = torch.library.Library("jquant", "DEF")
+_OPS.define("decode(Tensor[] parts, str form, ScalarType dtype, Tensor? ids) -> Tensor")
+_OPS.impl("decode", decode, "CompositeImplicitAutograd")
+_OPS.define(
+    "linear(Tensor x, Tensor? bias, Tensor[] parts, str form, str precision, str implementation)"
+    " -> Tensor"
+)
+_OPS.impl("linear", _linear, "CompositeImplicitAutograd")
+_OPS.define("matmul(Tensor x, Tensor[] parts, str form, bool fast) -> Tensor")
+_OPS.impl("matmul", core.matmul, "CPU")
+torch.library.register_fake("jquant::matmul", _matmul_shape, lib=_OPS)
+torch.library.register_vmap("jquant::matmul", _matmul_mapped, lib=_OPS)
+torch.library.register_autograd(
+    "jquant::matmul", _matmul_backward, setup_context=_keep_weight, lib=_OPS
+)

@@ -1,0 +1,167 @@
+"""A packed weight with the face of a float tensor, for code that reads `.weight` itself."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F  # noqa: N812
+from torch import Tensor
+
+from jquant.errors import notice_once
+from jquant.scheme import Scheme
+from torch_bridge.packed import Packed
+
+aten = torch.ops.aten
+_READ_ONLY = (
+    "A packed weight cannot be changed in place. Assign a float tensor to the layer's `weight`, "
+    "which quantizes it."
+)
+
+
+class QuantTensor(Tensor):
+    """A read-only float tensor whose values are packed.
+
+    `F.linear`, `x @ w`, `F.embedding`, `w[rows]`, `.T` and `.to` work on the packed values. Any
+    other op decodes the whole weight first, and says so once.
+    """
+
+    packed: Packed
+
+    def __new__(cls, packed: Packed) -> "QuantTensor":
+        device = packed.codes.device
+        # Made under inference mode, it could not be used outside.
+        with torch.inference_mode(False):
+            self = Tensor._make_wrapper_subclass(
+                cls, packed.shape, dtype=packed.dtype, device=device
+            )
+        self.packed = packed
+        return self
+
+    @property
+    def scheme(self) -> Scheme:
+        return self.packed.spec.scheme
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The bytes that the codes and scales take."""
+        return self.packed.nbytes
+
+    def dequantize(self) -> Tensor:
+        """The float weight."""
+        return self.packed.decode()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"QuantTensor({self.scheme}, {self.dtype}{list(self.shape)}, device={self.device})"
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise ValueError(_READ_ONLY)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple:
+        return QuantTensor, (self.packed,)
+
+    def __deepcopy__(self, memo: dict) -> "QuantTensor":
+        return QuantTensor(copy.deepcopy(self.packed, memo))
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _SHORTCUTS and (result := _SHORTCUTS[func](*args, **kwargs)) is not None:
+            return result
+        return torch.overrides.redispatch_function(func, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _KEEPING_PACKED and (packed := _KEEPING_PACKED[func](*args, **kwargs)):
+            return QuantTensor(packed)
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        _refuse_writes(func, args, kwargs)
+        if func is not aten.equal.default:
+            notice_once(f"jquant decodes a whole packed weight for {func}, which is slower.")
+        return func(*_decoded(args), **{key: _decoded(value) for key, value in kwargs.items()})
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_decoded(item) for item in value]
+    return value.dequantize().contiguous() if isinstance(value, QuantTensor) else value
+
+
+def _refuse_writes(func: Any, args: tuple, kwargs: dict) -> None:
+    formals = func._schema.arguments
+    given = dict(zip((formal.name for formal in formals), args, strict=False)) | kwargs
+    for formal in formals:
+        if formal.is_write and isinstance(given.get(formal.name), QuantTensor):
+            raise ValueError(_READ_ONLY)
+
+
+def _is_matrix(weight: Any, transposed: bool) -> bool:
+    """Whether `weight` is one packed matrix: [out, in] if `transposed`, and else [in, out]."""
+    return (
+        isinstance(weight, QuantTensor)
+        and weight.packed.codes.ndim == 2
+        and weight.packed.spec.transposed == transposed
+    )
+
+
+def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor | None:
+    return weight.packed.linear(input, bias) if _is_matrix(weight, True) else None
+
+
+def _matmul(input: Tensor, other: Any, **options: Any) -> Tensor | None:
+    return other.packed.linear(input, None) if _is_matrix(other, False) and not options else None
+
+
+def _embedding(
+    input: Tensor, weight: Any, padding_idx: Any = None, max_norm: Any = None, *_: Any, **__: Any
+) -> Tensor | None:
+    return weight.packed.take(input) if _is_matrix(weight, True) and max_norm is None else None
+
+
+def _rows(weight: Any, index: Any) -> Tensor | None:
+    is_ids = isinstance(index, Tensor) and index.dtype in (torch.int32, torch.int64)
+    if _is_matrix(weight, True) and (is_ids or isinstance(index, int | slice)):
+        return weight.packed.take(torch.arange(len(weight), device=weight.device)[index])
+    return weight if index is Ellipsis else None
+
+
+def _transpose(weight: QuantTensor, first: int = 0, second: int = 1) -> Packed | None:
+    rank = weight.ndim
+    if {first % rank, second % rank} != {rank - 2, rank - 1}:
+        return None
+    return weight.packed.alias(transposed=not weight.packed.spec.transposed)
+
+
+def _permute(weight: QuantTensor, axes: list[int]) -> Packed | None:
+    return _transpose(weight) if list(axes) == [1, 0] else None
+
+
+def _to(weight: QuantTensor, dtype: Any = None, device: Any = None, **_: Any) -> Packed | None:
+    if dtype is not None and not dtype.is_floating_point:
+        return None
+    return weight.packed.alias().to(device=device, dtype=dtype)
+
+
+# Each gives None where its arguments need the whole float weight.
+_SHORTCUTS: dict[Callable, Callable[..., Tensor | None]] = {
+    F.linear: _linear,
+    F.embedding: _embedding,
+    torch.matmul: _matmul,
+    Tensor.matmul: _matmul,
+    Tensor.__getitem__: _rows,
+}
+_KEEPING_PACKED: dict[Any, Callable[..., Packed | None]] = {
+    aten.alias.default: lambda weight: weight.packed,
+    aten.detach.default: lambda weight: weight.packed,
+    aten.clone.default: lambda weight, **_: weight.packed.alias(),
+    aten._to_copy.default: _to,
+    aten.t.default: _transpose,
+    aten.transpose.int: _transpose,
+    aten.permute.default: _permute,
+}
