@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from jquant.ops.decode import dequantize as dequantize
     from jquant.ops.decode import take as take
     from jquant.ops.matmul import matmul as matmul
+    from jquant.ops.relayout import relayout as relayout
     from jquant.quantizer.quantize import quantize as quantize
     from jquant.quantizer.tree import quantize_tree as quantize_tree
     from jquant.report import summary as summary
@@ -41,6 +42,7 @@ _HOMES = {
     "matmul": "ops.matmul",
     "quantize": "quantizer.quantize",
     "quantize_tree": "quantizer.tree",
+    "relayout": "ops.relayout",
     "save": "storage",
     "summary": "report",
     "take": "ops.decode",

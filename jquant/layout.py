@@ -74,14 +74,34 @@ def _pack_panels(codes: Array, bits: int) -> Array:
     return words.reshape(*stack, inputs // BLOCK, outputs * bits)
 
 
+def _read_planes(read: Callable[[np.ndarray], Array], bits: int, axis: int) -> Array:
+    """A block's codes along `axis`, given `read`, which puts the words that it is asked for there.
+
+    Each code is worked out from its own words alone. XLA fuses that into one pass on a GPU, but
+    not a shift of every word followed by a shuffle.
+    """
+    codes, low = 0, 0
+    for width in planes(bits):
+        place = _regroup(np.arange(BLOCK, dtype=np.uint32)[:, None], width, planes(bits)[0])
+        word, shift = np.divmod(place.ravel() * width, 32)
+        fields = read(low + word) >> shift.reshape(BLOCK, *[1] * (-1 - axis)) & 2**width - 1
+        codes |= fields << low
+        low += width
+    return codes
+
+
 def _unpack_panels(words: Array, bits: int) -> Array:
-    codes = unpack_blocks(split_panels(words, bits), bits).swapaxes(-3, -2)
+    def read(word: np.ndarray) -> Array:
+        return split_panels(words, bits).take(word, -2, mode="clip").swapaxes(-3, -2)
+
+    codes = _read_planes(read, bits, axis=-3)
     return codes.reshape(*words.shape[:-2], *padded_size(words.shape, bits))
 
 
 def _unpack_panel_outputs(words: Array, bits: int, outputs: Array) -> Array:
-    picked = split_panels(words, bits)[:, outputs // PANEL, :, outputs % PANEL]
-    return unpack_blocks(picked.transpose(1, 2, 0), bits).reshape(len(words) * BLOCK, len(outputs))
+    panels, (panel, lane) = split_panels(words, bits), divmod(outputs[:, None], PANEL)
+    codes = _read_planes(lambda word: panels[:, panel, word, lane].swapaxes(0, 1), bits, axis=-1)
+    return codes.reshape(len(outputs), len(words) * BLOCK).T
 
 
 def padded_size(shape: tuple[int, ...], bits: int) -> tuple[int, int]:

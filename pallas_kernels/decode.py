@@ -89,12 +89,21 @@ def _integers(threads: Threads, words: Words, format: Format) -> Iterator[jax.Ar
 def _floats(threads: Threads, words: Words, format: Format) -> Iterator[jax.Array]:
     """Moves the fields to their places in a wider float, and corrects the exponent's bias."""
     info, sign = jnp.finfo(threads.dtype), format.bits - 1
-    smallest_normal = format.values[2**format.mantissa_bits]
-    factor = pair_of(smallest_normal / format.unit * 2.0**-info.minexp, threads.dtype)
+    bias = format.values[2**format.mantissa_bits] / format.unit * 2.0**-info.minexp
+    factor, doubled = pair_of(bias, threads.dtype), pair_of(2 * bias, threads.dtype)
     for pair in range(BLOCK // 2):
         value = _field(threads, words, pair, range(sign), info.nmant - format.mantissa_bits, 0)
         value = _field(threads, words, pair, range(sign, sign + 1), 15, value)
-        yield threads.fma(value, factor, MINUS_ZERO)
+        if max(format.values) <= float(info.max):
+            yield threads.fma(value, factor, MINUS_ZERO)
+            continue
+        # The top exponent would mean infinity, so large values are halved, and then doubled.
+        large = value >> 14 & 0x1_0001
+        yield threads.fma(
+            value - (large << info.nmant),
+            large * ((doubled - factor) & 0xFFFF) + factor,
+            MINUS_ZERO,
+        )
 
 
 def _table(threads: Threads, words: Words, format: Format) -> Iterator[jax.Array]:

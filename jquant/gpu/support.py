@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.backend import get_default_device
 
 from jquant.array import QuantArray, matrix_size, parts
@@ -42,6 +41,8 @@ def unavailable() -> str | None:
 
 def obstacle(q: QuantArray, dtype: jnp.dtype) -> str | None:
     """Why no kernel multiplies activations of this type by this weight."""
+    if q.spec.layout != "panels":
+        return f"the GPU kernels do not read the layout {q.spec.layout!r}; call jquant.relayout"
     if dtype == jnp.float32:
         return (
             "the GPU kernels compute in bfloat16 or float16, and this product is float32; pass "
@@ -50,8 +51,6 @@ def obstacle(q: QuantArray, dtype: jnp.dtype) -> str | None:
     row, (inputs, outputs) = q.scheme.row, matrix_size(q)
     if row.kind == "table" and row.bits != 4:
         return "the GPU kernels look up tables of 16 values only"
-    if row.kind == "float" and float(np.nanmax(row.table)) > float(jnp.finfo(dtype).max):
-        return f"its largest codes do not fit {dtype}; use bfloat16"
     for name in parts(q).keys() & GRIDS:
         group, _ = tile_sizes(q.spec.tile(name), inputs, outputs)
         if group % 16 and group < inputs:

@@ -47,11 +47,14 @@ def decode(codes: jax.Array, scheme: Scheme) -> jax.Array:
         return codes.astype(jnp.int32).astype(jnp.float32) + scheme.table[0]
     if row.kind == "table":
         return _pick(codes, np.arange(2**row.bits - 1), scheme.table)
-    magnitude = (codes & 2 ** (row.bits - 1) - 1).astype(jnp.int32)
-    binade = jnp.maximum(magnitude >> row.mantissa_bits, 1)
-    steps = magnitude - ((binade - 1) << row.mantissa_bits)
-    value = steps.astype(jnp.float32) * _float_step(binade - row.exponent_bias, row)[0]
-    return jnp.where(codes >> row.bits - 1 == 1, -value, value)
+    # Both ways read `codes` once, which lets XLA fuse them with the unpacking on a GPU.
+    if np.nanmax(row.table) > np.finfo(np.float16).max:
+        return jnp.take(row.table, codes, mode="clip")
+    # The sign, the exponent and the mantissa move to their places in a float16.
+    spread = (codes << 32 - row.bits).astype(jnp.int32) >> 22 + row.mantissa_bits - row.bits
+    fields = spread & (2**15 | 2 ** (row.bits - 1) - 1 << 10 - row.mantissa_bits)
+    half = lax.bitcast_convert_type(fields.astype(jnp.uint16), jnp.float16)
+    return half.astype(jnp.float32) * 2.0 ** (15 - row.exponent_bias)
 
 
 def _encode_table(y: jax.Array, scheme: Scheme, key: jax.Array | None) -> jax.Array:
