@@ -28,11 +28,10 @@ class Layer(NamedTuple):
 
 def assign(config: QuantConfig, layers: Sequence[Layer]) -> dict[str, Scheme | None]:
     """Each layer's scheme."""
-    rules = {layer.name: rule_for(config, layer.name, layer.kind) for layer in layers}
-    for layer in layers:
-        _check_stack(config, layer)
+    rules = {layer.name: _rule_of(config, layer) for layer in layers}
     for rule in config._rules:
-        _check_effect(rule, rules)
+        if rule not in rules.values():
+            _report_idle(rule, layers)
     for layer in layers:
         if layer.tied_to is not None:
             _check_tie(layer.tied_to, layer.name, rules)
@@ -43,15 +42,49 @@ def _scheme(rule: Rule | None) -> Scheme | None:
     return None if rule is None else rule.scheme
 
 
-def _check_effect(rule: Rule, taken: dict[str, Rule | None]) -> None:
-    if not any(map(rule.matches, taken)):
-        names = [canonical(name) for name in taken]
-        raise ValueError(
-            f"The rule {rule.match!r} matches no linear layer or embedding."
-            f"{suggest(rule.match, names)} A pattern must fit a layer's whole dotted name."
-        )
-    if not rule.is_catch_all and rule not in taken.values():
-        _warn(f"The rule {rule.match!r} has no effect: earlier rules take its layers. Move it up.")
+def _numbered(layer: Layer) -> list[list[str]]:
+    """The names that a stack's members would have, for each place where the number could go."""
+    words = layer.name.split(".")
+    return [
+        [".".join([*words[:cut], str(i), *words[cut:]]) for i in range(layer.stack)]
+        for cut in (range(1, max(len(words), 2)) if layer.stack > 1 else ())
+    ]
+
+
+def _rule_of(config: QuantConfig, layer: Layer) -> Rule | None:
+    """The first rule that takes the layer; or all of a stack, as `layers.*.mlp` does."""
+    found = [rule_for(config, layer.name, layer.kind)]
+    for names in _numbered(layer):
+        members = [rule_for(config, name, layer.kind) for name in names]
+        if len(set(map(_scheme, members))) > 1:
+            culprit = next(member for member in config._rules if member in members)
+            raise ValueError(
+                f"The rule {culprit.match!r} would split {layer.name}, a stack of {layer.stack} "
+                "scanned layers that must share one scheme. Match the whole stack, or unroll it."
+            )
+        found += members
+    return next((rule for rule in config._rules if rule in found), None)
+
+
+def _report_idle(rule: Rule, layers: Sequence[Layer]) -> None:
+    layers = [layer for layer in layers if layer.kind in rule.kinds]
+    names = [canonical(layer.name) for layer in layers]
+    spellings = (
+        name for layer in layers for row in [[layer.name], *_numbered(layer)] for name in row
+    )
+    if any(map(rule.matches, spellings)):
+        if not rule.is_catch_all:
+            way = "up" if rule.syntax == "glob" else "down"
+            _warn(f"The rule {rule.match!r} has no effect: others take its layers. Move it {way}.")
+        return
+    kinds = "linear layer or embedding" if "embedding" in rule.kinds else "linear layer"
+    message = f"The rule {rule.match!r} matches no {kinds}.{suggest(rule.match, names)}"
+    if rule.syntax != "substring":
+        message += " A pattern must fit a layer's whole dotted name."
+    if rule.syntax == "glob":
+        raise ValueError(message)
+    # Other libraries allow this, so their configs list the layers of many models.
+    _warn(message)
 
 
 def _check_tie(owner: str, other: str, rules: dict[str, Rule | None]) -> None:
@@ -65,20 +98,6 @@ def _check_tie(owner: str, other: str, rules: dict[str, Rule | None]) -> None:
             "Give both the same scheme."
         )
     _warn(f"{other} is tied to {owner} and follows its rule, not {ignored.match!r}.")
-
-
-def _check_stack(config: QuantConfig, layer: Layer) -> None:
-    """Refuses a rule that numbers one member of a stack, wherever in the name the number goes."""
-    words = layer.name.split(".")
-    for cut in range(1, len(words) + 1) if layer.stack > 1 else ():
-        names = (".".join([*words[:cut], str(i), *words[cut:]]) for i in range(layer.stack))
-        members = [rule_for(config, name, layer.kind) for name in names]
-        if len(set(map(_scheme, members))) > 1:
-            culprit = next(member for member in config._rules if member in members)
-            raise ValueError(
-                f"The rule {culprit.match!r} would split {layer.name}, a stack of {layer.stack} "
-                "scanned layers that must share one scheme. Match the whole stack, or unroll it."
-            )
 
 
 def _warn(message: str) -> None:

@@ -1,12 +1,14 @@
 """`QuantConfig`, and all that may stand for one."""
 
+import copy
 import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jquant.config import native
+from jquant.config import dialects, native
+from jquant.config.paddle import PaddleConfig
 from jquant.config.rules import KINDS, Rule
 from jquant.errors import check_choice, naming
 from jquant.scheme import Scheme
@@ -22,22 +24,31 @@ class QuantConfig:
     _rules: tuple[Rule, ...]
     # Whether this was a lone scheme, which leaves a language model's head to our judgement.
     _bare: bool = False
+    # What another library's config said. Native rules could not say the same.
+    _source: dict[str, Any] | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> "QuantConfig":
-        """Reads `{"rules": [{"match": "*.mlp.*", "scheme": "int4"}, ...]}`."""
-        return cls(native.read(config))
+        """Reads `{"rules": [...]}`, or a config for DeepSpeedFP, DeepSpeed or PaddleNLP."""
+        fields = dialects.section(config)
+        source = None if "rules" in fields else copy.deepcopy(fields)
+        return cls(dialects.read(fields), _source=source)
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> "QuantConfig":
-        """Reads the same from a JSON file."""
-        config = read_json(path)
-        with naming(path):
+        """Reads the same from a JSON file, or from a model's folder.
+
+        In a folder, it is the first of quant_config.json, quantize_config.json and config.json.
+        """
+        file = dialects.locate(Path(path))
+        config = read_json(file)
+        with naming(file):
+            dialects.refuse_gptq_weights(file, config)
             return cls.from_dict(config)
 
     def to_dict(self) -> dict[str, Any]:
-        """The rules, as `from_dict` reads them."""
-        return native.write(self._rules)
+        """The config in its own dialect, as `from_dict` reads it."""
+        return copy.deepcopy(self._source) or native.write(self._rules)
 
     def scheme_for(self, name: str, kind: str = "linear") -> Scheme | None:
         """The scheme of the `"linear"` or `"embedding"` layer with this dotted name, or None."""
@@ -45,13 +56,15 @@ class QuantConfig:
         return None if rule is None else rule.scheme
 
 
-ConfigLike = QuantConfig | Scheme | Mapping[str, Any] | str | os.PathLike[str]
+ConfigLike = QuantConfig | PaddleConfig | Scheme | Mapping[str, Any] | str | os.PathLike[str]
 
 
 def as_config(config: ConfigLike) -> QuantConfig:
     """Takes a config, a scheme, a dict, a path, or JSON text."""
     if isinstance(config, QuantConfig):
         return config
+    if isinstance(config, PaddleConfig):
+        return QuantConfig.from_dict(config.to_dict())
     if isinstance(config, Mapping):
         return QuantConfig.from_dict(config)
     if isinstance(config, str) and config.lstrip().startswith("{"):
@@ -63,7 +76,13 @@ def as_config(config: ConfigLike) -> QuantConfig:
 
 def rule_for(config: QuantConfig, name: str, kind: str) -> Rule | None:
     check_choice("kind of layer", kind, KINDS)
-    return next((rule for rule in config._rules if rule.matches(name)), None)
+    rules = [rule for rule in config._rules if kind in rule.kinds and rule.matches(name)]
+    if len(keys := [rule.match for rule in rules if rule.syntax == "substring"]) > 1:
+        raise ValueError(
+            f"{name} matches both {keys[0]!r} and {keys[1]!r} of 'post_init_quant', but a layer "
+            "may match only one key. Make the keys more specific."
+        )
+    return rules[0] if rules else None
 
 
 def sparing_head(config: QuantConfig, head: str) -> QuantConfig:

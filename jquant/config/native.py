@@ -5,14 +5,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jquant.config.rules import Rule
-from jquant.errors import check_choice, naming
+from jquant.config.values import boolean, fields_of, integer, word
+from jquant.errors import naming
 from jquant.scheme import Scheme, stored
 
-_OPTIONS = ("method", "rounding")
+_OPTIONS = ("method", "rounding", "double_quant")
+_SCALES_PER_FACTOR = 256
 
 
 def read(config: Mapping[str, Any]) -> tuple[Rule, ...]:
-    rules = _fields(config, required=["rules"])["rules"]
+    rules = fields_of(config, required=["rules"])["rules"]
     if not isinstance(rules, list | tuple) or not rules:
         raise ValueError(
             f"'rules' is {rules!r:.80}, but must list one or more rules, such as "
@@ -27,11 +29,13 @@ def write(rules: Sequence[Rule]) -> dict[str, Any]:
 
 def _read_rule(number: int, rule: object) -> Rule:
     with naming(f"rule {number}"):
-        fields = _fields(rule, required=["match", "scheme"], optional=_OPTIONS)
+        fields = fields_of(rule, required=["match", "scheme"], optional=_OPTIONS)
         match, scheme = fields["match"], fields["scheme"]
         if not isinstance(match, str) or not match.strip():
             raise ValueError(f"'match' is {match!r:.80}, but must be a pattern such as '*.mlp.*'.")
-        options = {key: _word(fields[key]) for key in _OPTIONS if fields.get(key) is not None}
+        options = {key: word(fields[key]) for key in _OPTIONS if fields.get(key) is not None}
+        if "double_quant" in options:
+            options["double_quant"] = _scales_per_factor(options["double_quant"])
         if scheme is not None:
             return Rule(match.strip(), dataclasses.replace(Scheme.parse(scheme), **options))
         if options:
@@ -39,26 +43,15 @@ def _read_rule(number: int, rule: object) -> Rule:
         return Rule(match.strip(), None)
 
 
+def _scales_per_factor(value: object) -> int:
+    try:
+        return _SCALES_PER_FACTOR * boolean("double_quant", value)
+    except ValueError:
+        return integer("double_quant", value)
+
+
 def _write_rule(rule: Rule) -> dict[str, Any]:
     if (scheme := rule.scheme) is None:
         return {"match": rule.match, "scheme": None}
     changed = [key for key in _OPTIONS if getattr(scheme, key) != getattr(stored(scheme), key)]
     return {"match": rule.match, "scheme": str(scheme)} | {k: getattr(scheme, k) for k in changed}
-
-
-def _fields(value: object, required: Sequence[str], optional: Sequence[str] = ()) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
-        raise ValueError(f"expected an object with the keys {list(required)}, not {value!r:.80}.")
-    fields = {_word(key): field for key, field in value.items()}
-    if len(fields) < len(value):
-        raise ValueError(f"the keys {list(value)} repeat one another. Keep one of each.")
-    for key in fields:
-        check_choice("key", key, [*required, *optional])
-    for key in required:
-        if key not in fields:
-            raise ValueError(f"the key {key!r} is missing.")
-    return fields
-
-
-def _word(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value

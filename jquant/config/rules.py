@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 
 from jquant.scheme import Scheme
@@ -16,21 +17,36 @@ def canonical(name: str) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """Layers whose whole dotted name fits the glob `match` get `scheme`; None leaves them float."""
+    """Layers whose dotted name fits `match` get `scheme`; None leaves them float.
+
+    Attributes:
+        syntax: `"glob"` and `"regex"` fit the whole name, and `"substring"` any part of it.
+        kinds: The kinds of layer that the rule can take.
+    """
 
     match: str
     scheme: Scheme | None
+    syntax: str = "glob"
+    kinds: tuple[str, ...] = KINDS
 
     @property
     def is_catch_all(self) -> bool:
         return not self.match.strip("*.")
 
     def matches(self, name: str) -> bool:
-        spellings = (name, self.match), (canonical(name), canonical(self.match))
-        return any(_fits(*spelling) for spelling in spellings)
+        pattern = self.match if self.syntax == "regex" else canonical(self.match)
+        fits = _SYNTAXES[self.syntax]
+        return fits(name, self.match) or fits(canonical(name), pattern)
 
 
-def _fits(name: str, pattern: str) -> bool:
+def _fits_glob(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern) or (
         pattern.startswith("*.") and fnmatchcase(name, pattern[2:])
     )
+
+
+_SYNTAXES: dict[str, Callable[[str, str], bool]] = {
+    "glob": _fits_glob,
+    "regex": lambda name, pattern: re.fullmatch(pattern, name) is not None,
+    "substring": lambda name, pattern: pattern in name,
+}

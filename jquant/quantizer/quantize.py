@@ -12,9 +12,10 @@ from jax.typing import ArrayLike
 
 from jquant.array import QuantArray, float_dtype, is_packed
 from jquant.layout import LAYOUTS, PANEL
+from jquant.quantizer import double, foreign
 from jquant.quantizer.codes import encode, limits
 from jquant.quantizer.scales import Tiles, choose_range
-from jquant.scheme import Scheme, grid_shape, stored, tile_sizes
+from jquant.scheme import FOREIGN_METHODS, Scheme, grid_shape, stored, tile_sizes
 from jquant.spec import Spec, padding_for
 
 # Weights fitted at a time. This bounds the temporaries, and keeps the search in cache.
@@ -55,10 +56,14 @@ def quantize(
     if scheme.rounding == "stochastic" and key is None:
         raise ValueError("Stochastic rounding needs a key: pass key=jax.random.key(0).")
     w = _as_weight(w, axis)
-    q = _quantize(w, key, scheme, transposed=axis % w.ndim == w.ndim - 1)
+    transposed = axis % w.ndim == w.ndim - 1
+    if scheme.method in FOREIGN_METHODS:
+        q = foreign.quantize(w, scheme, transposed)
+    else:
+        q = _quantize(w, key, scheme, transposed)
     if not isinstance(q.scale, jax.core.Tracer) and _has_nan(q.scale):
         _refuse_non_finite(np.asarray(w, np.float32))
-    return q
+    return double.shrink_scales(q, scheme) if scheme.double_quant else q
 
 
 def _as_weight(w: ArrayLike, axis: int) -> jax.Array:

@@ -7,12 +7,13 @@ from typing import Any
 import jax
 
 from jquant import trees
-from jquant.array import QuantArray, is_packed
+from jquant.array import QuantArray, is_packed, matrix_size
 from jquant.config.assign import Layer, assign
 from jquant.config.config import ConfigLike, as_config, rule_for
 from jquant.errors import naming
+from jquant.quantizer.foreign import stored_for
 from jquant.quantizer.quantize import quantize
-from jquant.scheme import Scheme, stored
+from jquant.scheme import Scheme
 
 # The kind of layer that owns each of Flax's parameters, and the axis that it contracts.
 _KINDS = {"kernel": "linear", "embedding": "embedding"}
@@ -64,7 +65,7 @@ def quantize_layer(
 ) -> QuantArray:
     """`quantize`, with errors that name the layer. A weight packed that way already is kept."""
     with naming(name):
-        if is_packed(weight) and weight.scheme == stored(scheme):
+        if is_packed(weight) and weight.scheme == stored_for(scheme, *matrix_size(weight)):
             return weight
         if scheme.rounding == "stochastic":
             key = jax.random.key(0) if key is None else key
