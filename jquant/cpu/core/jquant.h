@@ -81,6 +81,11 @@ JQ_EXPORT const char* jq_use_isa(const char* name);
 /* How many threads share the work, the caller among them. */
 JQ_EXPORT void jq_use_threads(int count);
 
+/* Runs the calling thread's work on `count` threads of OpenMP, not on the core's own, until it is
+ * called again with NULL. `team` is GOMP_parallel. Two sets of spinning threads slow each other. */
+typedef void (*jq_team)(void (*work)(void*), void* context, unsigned count, unsigned flags);
+JQ_EXPORT void jq_borrow_threads(jq_team team, int count);
+
 #ifdef __cplusplus
 }
 #endif

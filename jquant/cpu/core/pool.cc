@@ -19,6 +19,8 @@ namespace {
 constexpr auto kSpinTime = std::chrono::microseconds(500);
 
 std::atomic<int> wanted_threads{1};
+thread_local jq_team borrowed_team = nullptr;
+thread_local int borrowed_threads = 1;
 
 // Spins until `ready`, for a microsecond or two; then lets any waiting thread have the core.
 template <class Ready>
@@ -124,12 +126,21 @@ Pool& pool() {
   return *instance;
 }
 
+void run_borrowed(int64_t count, void (*task)(const void*, int64_t), const void* context) {
+  std::atomic<int64_t> next{0};
+  auto work = [&] {
+    for (int64_t i = next++; i < count; i = next++) task(context, i);
+  };
+  borrowed_team([](void* f) { (*static_cast<decltype(work)*>(f))(); }, &work, borrowed_threads, 0);
+}
+
 }  // namespace
 
-int thread_count() { return wanted_threads; }
+int thread_count() { return borrowed_team ? borrowed_threads : wanted_threads.load(); }
 
 void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context,
                const Reads& reads) {
+  if (count > 1 && borrowed_team) return run_borrowed(count, task, context);
   if (count > 1 && thread_count() > 1 && pool().try_run(count, task, context, reads)) return;
   for (int64_t i = 0; i < count; ++i) task(context, i);
 }
@@ -137,3 +148,8 @@ void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* co
 }  // namespace jquant
 
 void jq_use_threads(int count) { jquant::wanted_threads = count < 1 ? 1 : count; }
+
+void jq_borrow_threads(jq_team team, int count) {
+  jquant::borrowed_team = team;
+  jquant::borrowed_threads = count < 1 ? 1 : count;
+}
