@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from jquant.ops.decode import take as take
     from jquant.ops.matmul import matmul as matmul
     from jquant.ops.relayout import relayout as relayout
+    from jquant.pieces import concatenate as concatenate
+    from jquant.pieces import split as split
+    from jquant.pieces import update_slice as update_slice
     from jquant.quantizer.quantize import quantize as quantize
     from jquant.quantizer.tree import quantize_tree as quantize_tree
     from jquant.report import summary as summary
@@ -36,6 +39,7 @@ _HOMES = {
     "QuantDense": "linen",
     "QuantEmbed": "linen",
     "Scheme": "scheme",
+    "concatenate": "pieces",
     "dequantize": "ops.decode",
     "load": "storage",
     "load_model": "models.loading",
@@ -44,8 +48,10 @@ _HOMES = {
     "quantize_tree": "quantizer.tree",
     "relayout": "ops.relayout",
     "save": "storage",
+    "split": "pieces",
     "summary": "report",
     "take": "ops.decode",
+    "update_slice": "pieces",
 }
 _SUBPACKAGES = ("linen", "nnx")
 

@@ -3,8 +3,10 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+
+from flax import nnx
 
 from jquant import trees
 from jquant.array import QuantArray, is_packed, with_spec
@@ -14,6 +16,10 @@ from jquant.ops import backends
 # With more matrices than this, those that differ only in a number share a line.
 _MOST_LINES = 40
 _LEAF_NAMES = ("kernel", "embedding", "weight")
+# A collection of linen variables that holds no arrays. Its keys name the parameters that are
+# decoded as their layers read them. NNX variables have an attribute of this name instead.
+NOT_FUSED = "not_fused"
+_DECODED = "not fused: decoded as its layer reads it"
 
 
 class Row(NamedTuple):
@@ -41,7 +47,34 @@ def rows(tree_or_model: Any) -> list[Row]:
     ties = getattr(tree_or_model, "_ties", None)
     tree = trees.as_tree(tree_or_model) if ties is None else tree_or_model.params
     arrays = [(keys, leaf) for keys, leaf in trees.flatten(tree)[0] if hasattr(leaf, "shape")]
-    return rows_of([(name_of(keys), leaf) for keys, leaf in arrays], ties or {})
+    if isinstance(tree_or_model, nnx.Module):
+        ties = _shared_variables(tree_or_model)
+    table = rows_of([(name_of(keys), leaf) for keys, leaf in arrays], ties or {})
+    decoded = set(map(name_of, _decoded(tree)))
+    return [row._replace(note=_DECODED) if row.name in decoded else row for row in table]
+
+
+def _decoded(tree: Any) -> list[trees.Keys]:
+    if isinstance(tree, nnx.State):
+        return [keys for keys, leaf in nnx.to_flat_state(tree) if getattr(leaf, NOT_FUSED, False)]
+    names = tree.get(NOT_FUSED, ()) if isinstance(tree, Mapping) else ()
+    return [tuple(name.split(".")) for name in names]
+
+
+def _shared_variables(model: nnx.Module) -> dict[str, str]:
+    """Each further name of a matrix, with the one under which the model's state lists it."""
+    paths = set(nnx.to_flat_state(nnx.state(model)).paths)
+    owners = {
+        id(node): name_of(path)
+        for path, node in nnx.iter_graph(model)
+        if path in paths and getattr(node, "ndim", 0) >= 2
+    }
+    names = (
+        (name_of((*path, key)), owners.get(id(value)))
+        for path, layer in nnx.iter_modules(model)
+        for key, value in vars(layer).items()
+    )
+    return {name: owner for name, owner in names if owner not in (None, name)}
 
 
 def rows_of(arrays: Sequence[tuple[str, Any]], ties: dict[str, str]) -> list[Row]:

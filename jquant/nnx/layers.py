@@ -75,7 +75,7 @@ class QuantEmbed(nnx.Embed):
         self.embedding = _pack(self.embedding, scheme or "int8", -1, rngs)
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        return _placed(layers.embed(self._table(), inputs, self.dtype), out_sharding)
+        return placed(layers.embed(self._table(), inputs, self.dtype), out_sharding)
 
     def attend(self, query: jax.Array, out_sharding: Any = None) -> jax.Array:
         """`query @ table.T` from the same packed table, for a tied output head."""
@@ -103,8 +103,8 @@ def _product(
     out_sharding: Any,
 ) -> jax.Array:
     options: dict[str, Any] = dict(implementation=layer.implementation, precision=layer.precision)
-    return _placed(layers.affine(x, [(kernel, bias)], dtype=dtype, **options)[0], out_sharding)
+    return placed(layers.affine(x, [(kernel, bias)], dtype=dtype, **options)[0], out_sharding)
 
 
-def _placed(y: jax.Array, sharding: Any) -> jax.Array:
+def placed(y: jax.Array, sharding: Any) -> jax.Array:
     return y if sharding is None else jax.sharding.reshard(y, sharding)

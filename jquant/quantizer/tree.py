@@ -1,26 +1,56 @@
-"""Quantizes the layers in a tree of parameters."""
+"""Quantizes the layers in a tree of parameters, or those that a framework found in a model."""
 
 import math
+import re
 import zlib
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jquant import trees
 from jquant.array import QuantArray, is_packed, matrix_size
 from jquant.config.assign import Layer, assign
-from jquant.config.config import ConfigLike, as_config, rule_for
+from jquant.config.config import ConfigLike, QuantConfig, as_config, rule_for
+from jquant.config.rules import canonical
+from jquant.contraction import View
 from jquant.errors import naming
 from jquant.quantizer.foreign import stored_for
 from jquant.quantizer.quantize import quantize
 from jquant.scheme import Scheme
+from jquant.spec import padding_for
 
-# The kind of layer that owns each of Flax's parameters, and the axis that it contracts.
-_KINDS = {"kernel": "linear", "embedding": "embedding"}
-_AXES = {"linear": -2, "embedding": -1}
+# The parameters that go by their layer's name, and others that a custom layer may multiply by.
+_MAIN_NAMES = ("kernel", "embedding", "weight", "w")
+_WEIGHT_NAMES = re.compile(r"w[a-z\d]?|w_\w+|embedding|\w*(kernel|weight|proj|einsum)\w*")
 
 
-def quantize_tree(variables: Any, config: ConfigLike, *, key: jax.Array | None = None) -> Any:
+class Site(NamedTuple):
+    """A place where a model holds a weight.
+
+    Attributes:
+        name: The layer's dotted name.
+        kind: `"linear"` or `"embedding"`.
+        weight: Float or packed.
+        identity: Is the same for sites that are tied.
+        view: How one layer's weight is packed.
+        stack: The weight's axes that `scan` or `vmap` take away, in ascending order.
+        optional: Whether it stays float unless a rule names it.
+    """
+
+    name: str
+    kind: str
+    weight: Any
+    identity: Hashable
+    view: View
+    stack: tuple[int, ...] = ()
+    optional: bool = False
+
+
+def quantize_tree(
+    variables: Any, config: ConfigLike, *, key: jax.Array | None = None, donate: bool = False
+) -> Any:
     """Packs each `kernel` and `embedding` in a tree, for a model written with Quant layers.
 
     Leading axes are stacks, as `scan` makes them. A kernel with four or more axes is taken for a
@@ -31,33 +61,66 @@ def quantize_tree(variables: Any, config: ConfigLike, *, key: jax.Array | None =
         variables: Linen variables or parameters, or an NNX state.
         config: A `QuantConfig`, a scheme, a dict or a path.
         key: Seeds stochastic rounding; by default the layers' names alone do.
+        donate: Frees each float weight once it is packed, which leaves `variables` unusable.
     """
-    config = as_config(config)
     leaves, structure = trees.flatten(variables)
-    layers: dict[int, Layer] = {}
-    owners: dict[tuple[int, str], str] = {}
+    sites = {}
     for index, (keys, leaf) in enumerate(leaves):
-        kind, name = _KINDS.get(keys[-1]) if keys else None, trees.layer_name(keys)
-        if kind is None or getattr(leaf, "ndim", 0) < 2:
-            continue
-        if leaf.ndim < 4 or ((rule := rule_for(config, name, kind)) and not rule.is_catch_all):
-            owner = owners.setdefault((id(leaf), kind), name)
-            layers[index] = Layer(name, kind, None if owner == name else owner, _stack(leaf))
-    if not layers:
-        raise ValueError("The tree has no matrix named 'kernel' or 'embedding' to quantize.")
+        if keys[-1:] in [("kernel",), ("embedding",)] and getattr(leaf, "ndim", 0) >= 2:
+            kind, axis = ("linear", -2) if keys[-1] == "kernel" else ("embedding", -1)
+            place = View(leaf.shape[-2:], (0, 1), axis), tuple(range(leaf.ndim - 2)), leaf.ndim > 3
+            sites[index] = Site(trees.layer_name(keys), kind, leaf, (id(leaf), kind), *place)
+    packed = dict(zip(sites, pack_sites(list(sites.values()), config, key, donate), strict=True))
+    return structure.unflatten(packed.get(i) or leaf for i, (_, leaf) in enumerate(leaves))
 
-    schemes, results = assign(config, list(layers.values())), [leaf for _, leaf in leaves]
-    packed: dict[tuple[int, str], QuantArray] = {}
-    for index, layer in layers.items():
-        weight, scheme = results[index], schemes[layer.name]
-        if scheme is not None:
-            if (id(weight), layer.kind) not in packed:
-                axis = _AXES[layer.kind]
-                packed[id(weight), layer.kind] = quantize_layer(
-                    layer.name, weight, scheme, axis, key
-                )
-            results[index] = packed[id(weight), layer.kind]
-    return structure.unflatten(results)
+
+def site_of(
+    path: trees.Keys,
+    weight: Any,
+    shape: tuple[int, ...],
+    stack: tuple[int, ...],
+    view: View | None,
+    convolution: bool = False,
+) -> Site | None:
+    """The site of a model's parameter, if it could be packed. A known layer gives its view."""
+    leaf = str(path[-1])
+    if (
+        len(shape) < 2
+        or leaf in ("bias", "scale")
+        or not jnp.issubdtype(weight.dtype, jnp.floating)
+    ):
+        return None
+    name = trees.dotted(path[:-1] if leaf in _MAIN_NAMES else path)
+    kind = "embedding" if leaf == "embedding" else "linear"
+    optional = view is None and (convolution or not _WEIGHT_NAMES.fullmatch(leaf))
+    view = view or _compact_view(shape, -1 if kind == "embedding" else -2)
+    return Site(name, kind, weight, id(weight), view, stack, optional)
+
+
+def pack_sites(
+    sites: Sequence[Site], config: ConfigLike | None, key: jax.Array | None, donate: bool
+) -> list[QuantArray | None]:
+    """Each site's packed weight, or None where it stays float. The smallest is packed first."""
+    packed = {site.identity: site.weight for site in sites if is_packed(site.weight)}
+    todo = [] if config is None else _schemes(sites, as_config(config))
+    for site, scheme in sorted(todo, key=lambda pair: pair[0].weight.size):
+        packed[site.identity] = _pack(site, scheme, key)
+        users = [other.identity for other in sites if other.weight is site.weight]
+        if donate and _is_deletable(site.weight) and all(user in packed for user in users):
+            jax.block_until_ready([packed[user] for user in users])
+            site.weight.delete()
+    return [packed.get(site.identity) for site in sites]
+
+
+def packed_axis_names(site: Site, names: Sequence[Any]) -> tuple[Any, ...]:
+    """A float weight's sharding annotation, for the packed one. Merged axes keep the first name."""
+    if site.view.shape == site.view.packed_shape and site.stack == tuple(range(len(site.stack))):
+        return tuple(names)
+    stack = site.stack if len(names) > len(site.view.shape) else ()
+    names = [*names, *[None] * (len(stack) + len(site.view.shape) - len(names))]
+    lead, *sides = site.view.split([name for axis, name in enumerate(names) if axis not in stack])
+    merged = [next(filter(None, side), None) for side in sides]
+    return *(names[axis] for axis in stack), *lead, *merged
 
 
 def quantize_layer(
@@ -73,9 +136,43 @@ def quantize_layer(
         return quantize(weight, scheme, axis=axis)
 
 
-def _stack(leaf: Any) -> int:
-    return math.prod(leaf.shape[:-2][:1])
+def _schemes(sites: Sequence[Site], config: QuantConfig) -> list[tuple[Site, Scheme]]:
+    """What to pack, and how. Of tied sites, an embedding or else the first stands for all."""
+    owners: dict[Hashable, Site] = {}
+    layers = []
+    for site in sorted(sites, key=lambda site: site.kind != "embedding"):
+        rule = rule_for(config, site.name, site.kind) if site.optional else None
+        if not site.optional or (rule and rule.syntax == "glob" and not rule.is_catch_all):
+            owner = owners.setdefault(site.identity, site)
+            count = site.weight.shape[0 if is_packed(site.weight) else min(site.stack, default=0)]
+            tied_to = None if owner is site else owner.name
+            layers.append(Layer(site.name, site.kind, tied_to, count if site.stack else 1))
+    if not layers:
+        raise ValueError("The tree has no matrix named 'kernel' or 'embedding' to quantize.")
+    schemes = assign(config, layers)
+    return [(site, scheme) for site in owners.values() if (scheme := schemes[site.name])]
+
+
+def _pack(site: Site, scheme: Scheme, key: jax.Array | None) -> QuantArray:
+    weight, rank = site.weight, len(site.stack)
+    if not is_packed(weight):
+        weight = jnp.moveaxis(jnp.asarray(weight), site.stack, range(rank))
+        weight = weight.reshape(*weight.shape[:rank], *site.view.packed_shape)
+    return quantize_layer(site.name, weight, scheme, site.view.axis, key)
+
+
+def _compact_view(shape: tuple[int, ...], axis: int) -> View:
+    """For a weight whose use is unknown: as it is, or the squarest matrix if that needs padding."""
+    if padding_for(*shape[-2:]) == (0, 0):
+        return View(shape, (len(shape) - 2, len(shape) - 1), axis)
+    cut = min(range(1, len(shape)), key=lambda i: math.prod(shape[:i]) + math.prod(shape[i:]))
+    return View(shape, (0, cut), axis)
+
+
+def _is_deletable(weight: Any) -> bool:
+    return isinstance(weight, jax.Array) and not isinstance(weight, jax.core.Tracer)
 
 
 def _hash(name: str) -> int:
-    return zlib.crc32(name.encode()) >> 1
+    """The same for each framework's spelling of a layer, so that all draw the same codes."""
+    return zlib.crc32(canonical(name).removesuffix(".weight").encode()) >> 1

@@ -1,0 +1,149 @@
+"""`quantize_model` for linen."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import flax.core
+import flax.linen as nn
+import jax
+from flax import traverse_util
+
+from jquant import contraction, trees
+from jquant.array import QuantArray, is_packed
+from jquant.config.config import ConfigLike
+from jquant.linen.intercept import interceptor
+from jquant.linen.survey import Use, bare, flat_params, survey
+from jquant.linen.weight import Plan, Weight
+from jquant.ops.matmul import Precision, check_options
+from jquant.quantizer.tree import Site, pack_sites, packed_axis_names, site_of
+from jquant.report import NOT_FUSED
+
+M = TypeVar("M", bound=nn.Module)
+Plans = Mapping[trees.Keys, Plan]
+
+
+def quantize_model(
+    module: M,
+    variables: Mapping[str, Any],
+    config: ConfigLike | None,
+    *example_args: Any,
+    implementation: str = "auto",
+    precision: Precision = "exact",
+    key: jax.Array | None = None,
+    donate: bool = False,
+    **example_kwargs: Any,
+) -> tuple[M, Any]:
+    """Quantizes a model that was written with float layers, and gives `(module, variables)`.
+
+    `Dense`, `DenseGeneral`, `Einsum`, attention and `Embed` use the fused kernels. Any other layer
+    gets its weight decoded as it reads it, and `jquant.summary` says so.
+
+    Args:
+        module: The outermost module. The result is of a subclass that takes packed weights.
+        variables: As `apply` takes them. Weights that are packed already are kept.
+        config: A `QuantConfig`, a scheme, a dict or a path; None packs nothing more.
+        *example_args: With `example_kwargs`, what `apply` takes after the variables. The call is
+            traced to learn the layers, and not run.
+        implementation: As in `jquant.matmul`, and so is `precision`.
+        key: As in `jquant.quantize_tree`, and so is `donate`.
+    """
+    check_options(implementation, precision)
+    options = contraction.Options(implementation, precision)
+    cls = getattr(type(module), "_float_class", type(module))
+    params = flat_params(variables)
+    uses = survey(_recast(module, cls), variables, example_args, example_kwargs)
+    sites = _sites(params, uses)
+
+    plans = {}
+    packed = pack_sites(list(sites.values()), config, key, donate)
+    for (path, site), q in zip(sites.items(), packed, strict=True):
+        # A Quant layer declares a packed weight, and needs no box.
+        if q is not None and not is_packed(uses[path].like):
+            params[path] = _in_place_of(params[path], site, q)
+            plans[path] = _plan(trees.dotted(path), uses[path], site, q, options)
+    return _recast(module, _subclass(cls, plans)), _with_params(variables, params, plans)
+
+
+def _sites(params: Mapping[trees.Keys, Any], uses: Mapping[trees.Keys, Use]) -> dict[Any, Site]:
+    sites, unused = {}, []
+    for path, use in uses.items():
+        stack = use.stack or ()
+        shape = tuple(size for axis, size in enumerate(use.like.shape) if axis not in stack)
+        view = next(filter(None, use.views), None)
+        site = site_of(path, bare(params[path]), shape, stack, view, use.convolution)
+        if site and use.views:
+            sites[path] = site
+        elif site and not site.optional:
+            unused.append(site.name)
+    if unused:
+        warnings.warn(
+            f"The example call never uses {', '.join(unused)}, so they are left as they are. Pass "
+            "a `method` that reaches them.",
+            stacklevel=3,
+        )
+    return sites
+
+
+def _in_place_of(leaf: Any, site: Site, q: QuantArray) -> Any:
+    if not isinstance(leaf, nn.Partitioned):
+        return q
+    names = leaf.names if is_packed(leaf.value) else packed_axis_names(site, leaf.names)
+    return leaf.replace(value=q, names=names)
+
+
+def _plan(name: str, use: Use, site: Site, q: QuantArray, options: contraction.Options) -> Plan:
+    inner = q.shape[len(site.stack) :]
+    fused = all(view and contraction.suits(view, inner, q.spec.transposed) for view in use.views)
+    return Plan(name, use.like.shape, site.stack, fused, options)
+
+
+def _with_params(
+    variables: Mapping[str, Any], params: Mapping[trees.Keys, Any], plans: Plans
+) -> Any:
+    result = {name: collection for name, collection in variables.items() if name != NOT_FUSED}
+    result["params"] = traverse_util.unflatten_dict(params)
+    if decoded := [plan.name for plan in plans.values() if not plan.fused]:
+        result[NOT_FUSED] = dict.fromkeys(decoded)
+    return flax.core.freeze(result) if isinstance(variables, flax.core.FrozenDict) else result
+
+
+def _recast(module: M, cls: type) -> M:
+    fields = (field.name for field in dataclasses.fields(module) if field.init)
+    return cls(**{name: getattr(module, name) for name in fields})
+
+
+def _subclass(cls: Any, plans: Plans) -> type:
+    """The boxes and the interceptor go inside `apply`: around a traced `jit` they do nothing."""
+
+    @nn.nowrap
+    def apply(self: nn.Module, variables: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        with nn.intercept_methods(interceptor):
+            result = cls.apply(self, _boxed(variables, plans), *args, **kwargs)
+        if kwargs.get("mutable", False) is not False and "params" in result[1]:
+            return result[0], flax.core.copy(result[1], {"params": variables["params"]})
+        return result
+
+    @nn.nowrap
+    def bind(self: nn.Module, variables: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        return cls.bind(self, _boxed(variables, plans), *args, **kwargs)
+
+    members = dict(apply=apply, bind=bind, __module__=cls.__module__, __doc__=cls.__doc__)
+    subclass: Any = type(cls.__name__, (cls,), members)
+    subclass._float_class = cls
+    return subclass
+
+
+def _boxed(variables: Mapping[str, Any], plans: Plans) -> dict[str, Any]:
+    params = flat_params(variables)
+    for path, plan in plans.items():
+        q = bare(params.get(path))
+        if not is_packed(q) or q.size != math.prod(plan.shape):
+            raise ValueError(
+                f"{plan.name} must be a packed weight of {plan.shape}, but the variables have "
+                f"{q if is_packed(q) else type(q).__name__}. Pass those from quantize_model."
+            )
+        params[path] = Weight(q, plan)
+    return {**variables, "params": traverse_util.unflatten_dict(params)}
