@@ -50,7 +50,9 @@ class Field(NamedTuple):
         if values.dtype != self.dtype:
             return False
         width = sum(piece.width for piece in self.pieces)
-        return width == 8 or (values.view(np.uint8) - np.uint8(self.bias)).max() < 2**width
+        return (
+            width == 8 or (values.view(np.uint8) - np.array(self.bias, np.uint8)).max() < 2**width
+        )
 
 
 class BlockType(NamedTuple):

@@ -89,7 +89,7 @@ class _Header:
         if version not in (2, 3):
             raise ValueError(f"its version is {version}; jquant reads little-endian GGUF 2 and 3.")
         metadata = {self._string(): self._value(*self._unpack("I")) for _ in range(value_count)}
-        infos = [(self._string(), self._shape(), *self._unpack("IQ")) for _ in range(tensor_count)]
+        infos = [self._tensor_info() for _ in range(tensor_count)]
         alignment = metadata.get("general.alignment", 32)
         if type(alignment) is not int or alignment < 1:
             raise EOFError(f"its alignment is {alignment!r:.40}")
@@ -117,8 +117,9 @@ class _Header:
             raise EOFError(f"{name!r} runs past its end")
         return Stored(entry, kind)
 
-    def _shape(self) -> tuple[int, ...]:
-        return self._many("Q", *self._unpack("I"))[::-1]
+    def _tensor_info(self) -> tuple[Any, ...]:
+        name, sizes = self._string(), self._many("Q", *self._unpack("I"))
+        return name, sizes[::-1], *self._unpack("IQ")
 
     def _value(self, kind: int) -> Any:
         if kind == _STRING:

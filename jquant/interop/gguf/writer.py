@@ -50,8 +50,9 @@ def write(out: Path, tensors: Mapping[str, Tensor], files: Mapping[str, bytes]) 
         writer.add_tensor(ROPE_FACTORS, rope_factors)
     for name, tensor in tensors.items():
         with naming(name):
-            turned = is_conv1d(config, name) and isinstance(tensor, np.ndarray)
-            _add_tensor(writer, keys, name, np.transpose(tensor) if turned else tensor)
+            if isinstance(tensor, np.ndarray) and is_conv1d(config, name):
+                tensor = tensor.T
+            _add_tensor(writer, keys, name, tensor)
     with atomic.replacing(out) as draft:
         try:
             writer.write_header_to_file(draft)
@@ -61,7 +62,9 @@ def write(out: Path, tensors: Mapping[str, Tensor], files: Mapping[str, bytes]) 
             writer.close()
 
 
-def _add_tensor(writer: gguf.GGUFWriter, keys: Mapping[str, Any], name: str, tensor: Any) -> None:
+def _add_tensor(
+    writer: gguf.GGUFWriter, keys: Mapping[str, Any], name: str, tensor: Tensor
+) -> None:
     family = FAMILIES[writer.arch]
     name = family.to_gguf(name) or name
     type_id, data = encode(tensor) if isinstance(tensor, PlainTensor) else _floats(tensor)

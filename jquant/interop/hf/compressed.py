@@ -79,11 +79,16 @@ class CompressedTensors(Method):
     def _group(self, layer: str) -> _Group:
         """A target that names the layer comes first, then a pattern, then the layer's class."""
         patterns = [target for target, pattern in self._patterns.items() if pattern.match(layer)]
-        kind = "Embedding" if layer.rpartition(".")[2] in _TABLES else "Linear"
+        kind = "Embedding" if is_table(layer) else "Linear"
         for target in layer, *patterns, kind:
             if target in self._groups:
                 return self._groups[target]
         raise ValueError(f"{layer!r} is quantized, but no config group targets it. {DISAGREE}")
+
+
+def is_table(layer: str) -> bool:
+    """A file does not give a layer's class, so an embedding is known by its name."""
+    return layer.rpartition(".")[2] in _TABLES
 
 
 def _options(what: str, fields: object) -> Options:

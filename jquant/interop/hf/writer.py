@@ -1,26 +1,31 @@
 """`jquant convert --to compressed-tensors`."""
 
+import dataclasses
 import json
+import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from jquant.array import from_plain
 from jquant.checkpoint import atomic, bitstream, shards
 from jquant.checkpoint.plain import PlainTensor, Tensor
 from jquant.checkpoint.reader import CONFIG, Checkpoint
 from jquant.errors import naming
-from jquant.interop.export import cannot_hold, check_vacant, fits, float_config, load_source
-from jquant.interop.hf.compressed import LAYOUTS
+from jquant.interop.export import cannot_hold, check_vacant, fits, float_config, load_source, spread
+from jquant.interop.hf.compressed import LAYOUTS, is_table
 from jquant.interop.hf.floats import E4M3
 from jquant.models.hub import weights_path
+from jquant.ops.decode import dequantize
 from jquant.scheme import Scheme
 from jquant.spec import FLOAT_DTYPES
 
 _TARGET = "compressed-tensors"
+_FP4_SCALES = {"mxfp4": "torch.uint8", "nvfp4": "torch.float8_e4m3fn"}
 # The scheme that stands in for each format that compressed-tensors lacks.
 _STAND_INS = {"fp4": "nvfp4-g16", "fp6": "int6-g32", "fp8_e5m2": "fp8-channel", "fp12": "int8-g32"}
 
@@ -43,24 +48,59 @@ def write(out: Path, tensors: Mapping[str, Tensor], files: Mapping[str, bytes]) 
         tensor, layer = tensors[name], name.removesuffix(".weight")
         if not isinstance(tensor, PlainTensor):
             ignored.update([layer] * (tensor.ndim == 2))
-            narrow = tensor.dtype == np.float32 and fits(tensor, ml_dtypes.bfloat16)
-            return {name: tensor.astype(ml_dtypes.bfloat16) if narrow else tensor}
+            return {name: _narrowed(tensor)}
+        if is_table(layer):
+            return {name: _decoded(layer, tensor)}
         with naming(name):
-            _check(name, tensor)
+            _check(name, tensor := _one_level(tensor))
         targets[tensor.scheme].append(layer)
         return {layer + suffix: part for suffix, part in _parts(tensor).items()}
 
     with atomic.replacing(out) as draft:
         draft.mkdir()
         shards.write(draft, map(stored, tensors), {"format": "pt"})
+        config["dtype"] = _model_dtype(config, targets)
+        config.pop("torch_dtype", None)
         config["quantization_config"] = _quantization_config(targets, ignored)
         for name, content in {**files, CONFIG: json.dumps(config, indent=2).encode()}.items():
             (draft / name).write_bytes(content)
 
 
+def _model_dtype(config: Mapping[str, Any], schemes: Iterable[Scheme]) -> str:
+    """compressed-tensors decodes its 4-bit floats to bfloat16, whatever the model's type."""
+    if any(scheme.format in _FP4_SCALES for scheme in schemes):
+        return "bfloat16"
+    return config.get("dtype") or config.get("torch_dtype") or "float32"
+
+
+def _narrowed(values: np.ndarray) -> np.ndarray:
+    narrow = values.dtype == np.float32 and fits(values, ml_dtypes.bfloat16)
+    return values.astype(ml_dtypes.bfloat16) if narrow else values
+
+
+def _decoded(layer: str, table: PlainTensor) -> np.ndarray:
+    warnings.warn(
+        f"{layer} is written in float32, with the values that its codes stand for: transformers "
+        "cannot load a packed embedding.",
+        stacklevel=2,
+    )
+    return np.asarray(dequantize(from_plain(table), np.float32))
+
+
+def _one_level(tensor: PlainTensor) -> PlainTensor:
+    """Multiplies out scales in two levels, where only NVFP4 may have them."""
+    (group, height), inputs = tensor.scheme.tile, tensor.shape[-1]
+    if "outer_scale" not in tensor.parts or tensor.scheme.row.two_level or len(tensor.shape) > 2:
+        return tensor
+    if not group or height != 1 or inputs % group or (tensor.outer_tile[0] or inputs) % group:
+        return tensor
+    parts = {name: part for name, part in tensor.parts.items() if name != "outer_scale"}
+    return dataclasses.replace(tensor, parts=parts | {"scale": spread(tensor, "scale", group)})
+
+
 def _check(name: str, tensor: PlainTensor) -> None:
     if len(tensor.shape) != 2 or not tensor.transposed or not name.endswith(".weight"):
-        raise cannot_hold(_TARGET, tensor, "it is not a Linear's or an Embedding's weight", None)
+        raise cannot_hold(_TARGET, tensor, "it is not a Linear's weight", None)
     if reason := _obstacle(tensor):
         raise cannot_hold(_TARGET, tensor, reason, _nearest(tensor))
 
@@ -76,7 +116,7 @@ def _obstacle(tensor: PlainTensor) -> str | None:
         return "it has integer zero points, but no real offsets"
     if group and height == 1 and tensor.shape[1] % group:
         return f"its {tensor.shape[1]} inputs are not whole groups"
-    if scheme.bits == 4 and scheme.row.kind == "float":
+    if scheme.format in _FP4_SCALES:
         usual = scheme.tile == (scheme.row.group, 1) and tensor.outer_tile == (None, None)
         usual &= parts["scale"].dtype == scheme.row.scale_dtype
         usual &= ("outer_scale" in parts) == scheme.row.two_level and "zero" not in parts
@@ -93,7 +133,7 @@ def _nearest(tensor: PlainTensor) -> str:
     stand_in = Scheme.parse(
         _STAND_INS.get(scheme.format, scheme.format if scheme.format in LAYOUTS else "int4")
     )
-    if stand_in.row.kind == "float" and stand_in.bits == 4:
+    if stand_in.format in _FP4_SCALES:
         return str(stand_in) if inputs % stand_in.row.group == 0 else "int4-channel-sym"
     group = next((size for size in (scheme.tile[0], 32) if size and inputs % size == 0), None)
     return str(Scheme(stand_in.format, (group, 1)))
@@ -144,7 +184,7 @@ def _quantization_config(targets: Mapping[Scheme, list[str]], ignored: set[str])
 
 
 def _weights(scheme: Scheme) -> dict[str, Any]:
-    fields = dict(
+    fields: dict[str, Any] = dict(
         type=scheme.row.kind, num_bits=scheme.bits, symmetric=scheme.symmetric, dynamic=False
     )
     inputs, outputs = scheme.tile
@@ -152,8 +192,7 @@ def _weights(scheme: Scheme) -> dict[str, Any]:
         return fields | {"strategy": "channel" if outputs else "tensor"}
     if outputs != 1:
         return fields | {"strategy": "block", "block_structure": [outputs, inputs]}
-    scale_types = {"mxfp4": "torch.uint8", "nvfp4": "torch.float8_e4m3fn"}
-    if scheme.format in scale_types:
-        fields["scale_dtype"] = scale_types[scheme.format]
+    if scheme.format in _FP4_SCALES:
+        fields["scale_dtype"] = _FP4_SCALES[scheme.format]
     strategy = "tensor_group" if scheme.row.two_level else "group"
     return fields | {"strategy": strategy, "group_size": inputs}

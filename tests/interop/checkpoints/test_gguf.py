@@ -1,0 +1,233 @@
+"""GGUF files written here by llama.cpp's own Python package."""
+
+import numpy as np
+import pytest
+
+import jquant
+from jquant.checkpoint.reader import Checkpoint
+from jquant.interop.gguf import tokenizer, vocabulary
+from jquant.models import hub
+from jquant.models.text import Text
+from tests import reference
+from tests.interop.checkpoints import helpers
+
+gguf = pytest.importorskip("gguf")
+Q8_0 = gguf.GGMLQuantizationType.Q8_0
+TEXTS = ["Hello, world!", "  I'LL pay 12345.60 €\n\n\tnow ", "naïve 東京 🙂", "a<|im_end|> b's"]
+
+
+def write(path, architecture, tensors, metadata=(), **options):
+    """A tensor is floats, or a pair of bytes and their type."""
+    writer = gguf.GGUFWriter(path, architecture, **options)
+    for key, value in dict(metadata).items():
+        kind = (
+            gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        )
+        writer.add_key_value(key, value, kind)
+    for name, tensor in tensors.items():
+        data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def convert(model, path, metadata=(), **options):
+    """Writes a transformers model as llama.cpp's converter does, and rounds the model alike."""
+    config, tensors = model.config, {}
+    architecture = config.model_type
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], 1)
+    for name, parameter in model.named_parameters():
+        values = parameter.numpy()
+        data = values + 1 if "gemma" in architecture and "norm" in name else values
+        if values.ndim == 2:
+            values[...] = gguf.dequantize(data := gguf.quantize(values, Q8_0), Q8_0)
+        if architecture == "llama" and ("q_proj" in name or "k_proj" in name):
+            data = data.reshape(-1, 2, 16, *data.shape[1:]).swapaxes(1, 2).reshape(data.shape)
+        tensors[names.get_name(name, (".weight", ".bias"))] = (
+            (data, Q8_0) if data.ndim == 2 else data
+        )
+    keys = {
+        "block_count": 1,
+        "context_length": 64,
+        "embedding_length": 64,
+        "feed_forward_length": 96,
+        "attention.head_count": 2,
+        "attention.head_count_kv": 1,
+        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "rope.dimension_count": 32,
+        **dict(metadata),
+    }
+    keys = {f"{architecture}.{key}": value for key, value in keys.items()}
+    return write(path, architecture, tensors, keys, **options)
+
+
+YARN = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=16, rope_theta=1e4)
+YARN_KEYS = {
+    "rope.scaling.type": "yarn",
+    "rope.scaling.factor": 4.0,
+    "rope.scaling.original_context_length": 16,
+}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "metadata"),
+    [
+        ("llama", dict(attention_bias=True), {}),
+        ("qwen2", dict(tie_word_embeddings=True), {}),
+        ("qwen3", dict(rope_parameters=YARN), YARN_KEYS),
+    ],
+)
+def test_split_model_gives_transformers_logits(model_type, changes, metadata, tmp_path):
+    model = helpers.tiny_model(tmp_path / "float", model_type, **changes)
+    convert(model, tmp_path / "m.gguf", metadata, split_max_tensors=5)
+    np.testing.assert_allclose(
+        helpers.exact_logits(tmp_path), helpers.torch_logits(model), atol=2e-5
+    )
+    next(tmp_path.glob("m-00002-*")).unlink()
+    with pytest.raises(FileNotFoundError, match="m-00002"):
+        Checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["gemma", "phi3"])
+def test_other_architectures_get_their_state_dict(model_type, tmp_path):
+    model = helpers.tiny_model(tmp_path / "float", model_type)
+    tensors, expected = (
+        Checkpoint(convert(model, tmp_path / "m.gguf")),
+        dict(model.named_parameters()),
+    )
+    assert set(tensors) == set(expected)
+    for name, tensor in tensors.items():
+        values = tensor if isinstance(tensor, np.ndarray) else reference.decode(tensor)
+        np.testing.assert_allclose(values, expected[name], atol=2e-7)
+    with pytest.raises(ValueError, match=model_type):
+        jquant.load_model(tmp_path / "m.gguf")
+
+
+def test_unknown_architecture_keeps_its_names_and_stacks(tmp_path):
+    data = gguf.quantize(reference.normal(3, 5, 64), Q8_0)
+    path = write(tmp_path / "no-suffix", "novel", {"blk.0.experts.weight": (data, Q8_0)})
+    with pytest.warns(UserWarning, match="keep their GGUF names"):
+        experts = jquant.load(path)["blk.0.experts.weight"]
+    np.testing.assert_array_equal(jquant.dequantize(experts), gguf.dequantize(data, Q8_0))
+
+
+@pytest.mark.parametrize("key", ["expert_count", "rope.dimension_count"])
+def test_metadata_that_would_change_the_logits_is_refused(key, tmp_path):
+    path = convert(helpers.tiny_model(tmp_path / "float"), tmp_path / "m.gguf", {key: 8})
+    with pytest.raises(ValueError, match=f"llama.{key}=8"):
+        jquant.load_model(path)
+
+
+@pytest.mark.parametrize(
+    "name", ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0"]
+)
+def test_other_types_are_refused_by_name(name, tmp_path):
+    kind = gguf.GGMLQuantizationType[name]
+    data = np.zeros((2, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+    with pytest.raises(ValueError, match=f"'output.weight' has the type {name},"):
+        Checkpoint(write(tmp_path / "m.gguf", "llama", {"output.weight": (data, kind)}))
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda data: b"", "not a GGUF file"),
+        (lambda data: data[:300], "header runs past"),
+        (lambda data: data[:-100], "weight' runs past"),
+        (lambda data: data[:8] + b"\xff" * 16 + data[24:], "damaged"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
+    ],
+)
+def test_damaged_file(damage, words, tmp_path):
+    path = tmp_path / "m.gguf"
+    path.write_bytes(damage((helpers.vector("gguf-k-mixed") / "model.gguf").read_bytes()))
+    with pytest.raises(OSError, match=rf"m\.gguf.*{words}"):
+        Checkpoint(path)
+
+
+def test_folder_of_several_models(tmp_path):
+    for name in "a.gguf", "b.gguf":
+        (tmp_path / name).touch()
+    with pytest.raises(ValueError, match=r"a\.gguf, b\.gguf"):
+        Checkpoint(tmp_path)
+
+
+def test_hub_name_fetches_one_models_files(tmp_path, monkeypatch):
+    asked = []
+
+    def snapshot_download(repository, allow_patterns, **options):
+        asked.append((repository, allow_patterns))
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    file = "q4/m-00001-of-00002.gguf"
+    assert hub.weights_path(f"owner/name/{file}") == tmp_path / file
+    assert asked == [("owner/name", ["q4/m-*-of-*.gguf"])]
+
+
+def test_unknown_tokenizer_gives_way_to_one_beside_the_file(tmp_path):
+    metadata = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "novel"}
+    checkpoint = Checkpoint(write(tmp_path / "m.gguf", "novel", {}, metadata))
+    (tmp_path / "tokenizer.json").write_bytes(b"beside")
+    with pytest.warns(UserWarning, match="'novel'"):
+        assert checkpoint.files()["tokenizer.json"] == b"beside"
+
+
+@pytest.fixture(scope="module")
+def smol_files():
+    return Checkpoint(hub.weights_path(helpers.SMOL)).files()
+
+
+@pytest.mark.hub
+def test_tokenizer_survives_gguf(smol_files):
+    metadata = vocabulary.to_metadata(smol_files, 49152)
+    assert metadata["tokenizer.ggml.pre"] == "smollm"
+    original, rebuilt = Text(smol_files), Text(tokenizer.to_files(metadata))
+    for text in TEXTS:
+        ids = original.encode(text, chat=True)
+        assert rebuilt.encode(text, chat=True) == ids
+        assert list(rebuilt.decode(ids)) == list(original.decode(ids))
+    assert set(original.stop_ids()) <= set(rebuilt.stop_ids())
+
+
+def pieces():
+    """A SentencePiece vocabulary, in which the order of the merges matters."""
+    words = [*"▁Helowrd", "lo", "ll", "He", "llo", "▁He", "or", "▁w", "ld", "▁wor", "▁▁", "el"]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
+    keys = {
+        "model": "llama",
+        "tokens": tokens,
+        "scores": [-float(index) for index in range(len(tokens))],
+        "token_type": [2, 3, 3, *[6] * 256, *[1] * len(words)],
+        **{"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2},
+    }
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+
+
+def test_sentencepiece_merges_by_score_both_ways():
+    tokens, files = pieces()["tokenizer.ggml.tokens"], tokenizer.to_files(pieces())
+    again = tokenizer.to_files(vocabulary.to_metadata(files, len(tokens)))
+    for text in map(Text, (files, again)):
+        ids = text.encode("Hello world!", chat=False)
+        assert [tokens[id_] for id_ in ids] == ["<s>", "▁He", "llo", "▁wor", "ld", "<0x21>"]
+        assert "".join(text.decode(ids)) == "Hello world!"
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("splitter", ["gpt-2", "smollm", "llama-bpe", "qwen2", "tekken", None])
+def test_tokenizers_agree_with_llama_cpp(splitter, smol_files, tmp_path):
+    llama_cpp = pytest.importorskip("llama_cpp", reason="llama-cpp-python takes minutes to build")
+    metadata = pieces()
+    if splitter:
+        metadata = vocabulary.to_metadata(smol_files, 49152) | {"tokenizer.ggml.pre": splitter}
+        del metadata["tokenizer.ggml.add_bos_token"]
+    path = write(tmp_path / "m.gguf", "llama", {}, metadata)
+    options = llama_cpp.llama_model_default_params()
+    options.vocab_only = True
+    peer = llama_cpp._internals.LlamaModel(path_model=str(path), params=options, verbose=False)
+    ours = Text(tokenizer.to_files(metadata))
+    for text in [*TEXTS, "Hello</s>world"]:
+        assert ours.encode(text, chat=False) == peer.tokenize(text.encode(), True, True), text
