@@ -8,6 +8,7 @@ from typing import NoReturn
 
 import click
 
+from jquant.cli.bench import bench
 from jquant.cli.convert import convert
 from jquant.cli.generate import generate
 from jquant.cli.inspect import inspect
@@ -16,7 +17,7 @@ from jquant.errors import printable
 
 
 @click.group(
-    commands=[generate, quantize, inspect, convert],
+    commands=[generate, quantize, inspect, convert, bench],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="jquant")

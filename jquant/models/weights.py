@@ -18,6 +18,7 @@ from jquant.config.config import QuantConfig, sparing_head
 from jquant.cpu import library
 from jquant.errors import naming, suggest
 from jquant.models.architecture import Architecture
+from jquant.models.arena import Arena
 from jquant.models.decoder import HEAD, body_of, slots_of, table_name
 from jquant.models.parts import Slot
 from jquant.quantizer.tree import quantize_layer
@@ -53,11 +54,11 @@ def read_params(
     """Reads and quantizes a few tensors at a time, so the float model is never whole in memory."""
     slots = slots_of(model)
     readers = _readers(model, slots, tensors)
-    total = sum(int(np.prod(slot.shape)) for slot in slots)
+    total, arena = sum(int(np.prod(slot.shape)) for slot in slots), Arena()
 
     def read(slot: Slot) -> Any:
         scheme = schemes.get(_layer(slot)) if slot.role in _KINDS else None
-        param = jax.block_until_ready(_to_param(slot, readers[slot.name](), scheme, dtype))
+        param = jax.tree.map(arena.place, _to_param(slot, readers[slot.name](), scheme, dtype))
         if progress is not None:
             progress(_layer(slot), int(np.prod(slot.shape)), total)
         return param

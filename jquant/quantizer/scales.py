@@ -81,6 +81,10 @@ def _search_symmetric(tiles: Tiles, low: jax.Array, high: jax.Array, textbook: R
     peak = jnp.where(high >= -low, high, low)
     if tiles.scheme.row.kind == "float":
         peak = jnp.abs(peak)
+    else:
+        # Errors in the larger weights cost a model more.
+        emphasis = jnp.abs(_ratio(tiles.weights, peak))
+        tiles = dataclasses.replace(tiles, importance=tiles.importance * emphasis)
 
     def attempt(target: jax.Array) -> tuple[jax.Array, Range]:
         scale = jnp.where(target == 0, textbook.scale, _storable(peak / target, tiles.scheme))

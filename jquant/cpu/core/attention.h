@@ -11,7 +11,7 @@ constexpr float kNoScore = -1e30f;
 // e^x for x <= 0, to about one part in ten million.
 JQ_INLINE F32 exp_negative(F32 x) {
   const F32 bounded = maximum(splat(-87.0f), x);
-  const F32 shifted = bounded * 1.44269504f + 12582912.0f, power = shifted - 12582912.0f;
+  const F32 shifted = bounded * 1.44269504f + kRounder, power = shifted - kRounder;
   const F32 rest = bounded - power * 0.693359375f + power * 2.12194440e-4f;
   F32 series = splat(1.0f / 5040);
   constexpr float kTerms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
@@ -34,12 +34,7 @@ JQ_INLINE F32 score(const AttentionPiece& piece, const float* query, int64_t fir
       key += first + t + 1 < piece.length ? piece.depth * kBytes : 0;
     }
   }
-  JQ_UNROLL
-  for (int count = kLanes / 2; count > 0; count /= 2) {
-    JQ_UNROLL
-    for (int i = 0; i < count; ++i) dots[i] = add_pairs(dots[2 * i], dots[2 * i + 1]);
-  }
-  return dots[0];
+  return sum_each(dots);
 }
 
 // Turns scores into weights, and writes the top score and the weights' sum to `totals`.

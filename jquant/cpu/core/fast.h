@@ -4,60 +4,12 @@
 
 #include "codes.h"
 #include "grids.h"
+#include "rounding.h"
 
 #if JQ_BYTE_DOT
 
 namespace jquant {
 namespace {
-
-template <int kPlane>
-JQ_INLINE void round_block(const float* x, int zero_byte, float step, bool halves,
-                           RoundedBlock& block) {
-  // Compared as integers, NaN is the largest, and so reaches the scale.
-  int32_t bits[kBlock], peak_bits = 0;
-  memcpy(bits, x, sizeof bits);
-  for (int32_t b : bits) peak_bits = (b & INT32_MAX) > peak_bits ? b & INT32_MAX : peak_bits;
-  const float peak = load<float>(&peak_bits), per_step = peak > 1e-36f ? 127 / peak : 0;
-
-  // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
-  for (int i = 0; i < kBlock; i += kLanes) {
-    F32 shifted = load<F32>(x + i) * per_step + 12582912.0f;
-    memcpy(bits + i, &shifted, sizeof shifted);
-  }
-  int8_t rounded[kBlock], ordered[kBlock];
-  int32_t sums[2] = {};
-  for (int i = 0; i < kBlock; ++i) rounded[i] = int8_t(bits[i]);
-  for (int i = 0; i < kHalf; ++i) sums[0] += rounded[i], sums[1] += rounded[kHalf + i];
-  JQ_UNROLL
-  for (int i = 0; i < kBlock; ++i) ordered[i] = rounded[input_of(kPlane, i / 4, i % 4)];
-  memcpy(block.quads, ordered, sizeof ordered);
-
-  if (!halves) sums[0] += sums[1];
-  block.scale = peak / 127 * step;
-  for (int half = 0; half < 2; ++half) {
-    block.corrections[half] = -zero_byte * sums[half];
-    block.sums[half] = peak / 127 * float(sums[half]);
-  }
-}
-
-template <class Format>
-void round_rows(const Weight& weight, const Activations& x, Range rows) {
-  const jq_spec& spec = *weight.spec;
-  const bool table = spec.kind == JQ_TABLE, halves = weight.group % kBlock != 0;
-  const int lowered = kSignedBytes && Format::kByteBits == 8 ? 128 : 0;
-  const int zero_byte = (table ? 128 : int(spec.zero_code)) - lowered;
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
-    for (int64_t block = 0; block * kBlock < x.stride; ++block) {
-      RoundedBlock& to = x.rounded[block * x.rounded_rows + row];
-      if (row >= x.rows) {
-        to = {};
-        continue;
-      }
-      round_block<Format::kPlane>(x.values + row * x.stride + block * kBlock, zero_byte,
-                                  table ? float(spec.byte_step) : 1, halves, to);
-    }
-  }
-}
 
 constexpr int kFastVectors = kRegisters / 16;
 

@@ -17,6 +17,11 @@
 
 #define JQ_INLINE inline __attribute__((always_inline))
 #define JQ_UNROLL _Pragma("GCC unroll 32")
+#if defined(__clang__)
+#define JQ_SHUFFLE(Indices, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define JQ_SHUFFLE(Indices, a, b, ...) __builtin_shuffle(a, b, Indices{__VA_ARGS__})
+#endif
 
 namespace jquant {
 namespace {
@@ -56,17 +61,30 @@ JQ_INLINE F32 maximum(F32 a, F32 b) { return a > b ? a : b; }
 // Every second lane of a, and then of b.
 template <int kFirst, int... kLane>
 JQ_INLINE F32 alternate(F32 a, F32 b, std::integer_sequence<int, kLane...>) {
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, (2 * kLane + kFirst)...);
-#else
-  return __builtin_shuffle(a, b, I32{(2 * kLane + kFirst)...});
-#endif
+  return JQ_SHUFFLE(I32, a, b, (2 * kLane + kFirst)...);
 }
 
-JQ_INLINE F32 add_pairs(F32 a, F32 b) {
+// Lane i of the result combines all the lanes of vector i. Spoils the vectors.
+template <class Combine>
+JQ_INLINE F32 reduce_each(F32 (&vectors)[kLanes], Combine combine) {
   constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
-  return alternate<0>(a, b, lanes) + alternate<1>(a, b, lanes);
+  JQ_UNROLL
+  for (int count = kLanes / 2; count > 0; count /= 2) {
+    JQ_UNROLL
+    for (int i = 0; i < count; ++i) {
+      const F32 a = vectors[2 * i], b = vectors[2 * i + 1];
+      vectors[i] = combine(alternate<0>(a, b, lanes), alternate<1>(a, b, lanes));
+    }
+  }
+  return vectors[0];
 }
+
+JQ_INLINE F32 sum_each(F32 (&vectors)[kLanes]) {
+  return reduce_each(vectors, [](F32 a, F32 b) { return a + b; });
+}
+
+// Adding this to a small float leaves its nearest integer in the low bits.
+constexpr float kRounder = 1.5f * (1 << 23);
 
 // Decodes the low bits of each lane as a float with a sign, an exponent and a mantissa. It makes
 // no subnormal float32 on the way, since XLA's threads flush those to zero.

@@ -1,0 +1,1 @@
+"""Measurements for `jquant bench`. The scripts in benchmarks/ add other libraries to them."""

@@ -1,0 +1,52 @@
+"""Fair timing on a noisy machine."""
+
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from jquant.cpu import library
+
+# Does some work, and returns how many units of it: products, tokens or bytes.
+Contender = Callable[[], float]
+
+# Weights are rotated through this many bytes, so that they do not sit in a cache.
+ROTATION_BYTES = 256 * 2**20
+
+
+def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, float]:
+    """Each contender's median units a second. They take turns, after one to warm up."""
+    rates: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(1 + rounds):
+        for name, contender in contenders.items():
+            time.sleep(0.03)  # The last one's threads may still be spinning.
+            start = time.perf_counter()
+            units = contender()
+            rates[name].append(units / (time.perf_counter() - start))
+    return {name: statistics.median(values[1:]) for name, values in rates.items()}
+
+
+def memory_reader() -> Contender:
+    """Reads memory as fast as the kernels' number of threads can: the roofline."""
+    threads = ThreadPoolExecutor(library.thread_count())
+    shares = np.array_split(np.ones(2 * ROTATION_BYTES, np.uint8), library.thread_count())
+
+    def read() -> float:
+        list(threads.map(np.max, shares))
+        return 2 * ROTATION_BYTES
+
+    return read
+
+
+def machine() -> str:
+    info = Path("/proc/cpuinfo")
+    fields = dict(re.findall(r"(?m)^(.+?)\s*: (.*)$", info.read_text())) if info.exists() else {}
+    name = fields.get("model name") or platform.processor() or platform.machine()
+    family = f" (family {fields['cpu family']})" if "cpu family" in fields else ""
+    path = "no CPU kernels" if library.obstacle() else library.instruction_set()
+    return f"{name}{family}, {library.thread_count()} threads, {path}"
