@@ -16,24 +16,17 @@ Source = str | os.PathLike[str]
 def model_config(source: Source) -> dict[str, Any]:
     """The model's config. From the Hub it comes alone, to be checked before the weights."""
     path = Path(source).expanduser()
-    if not path.exists():
-        path = weights_path(source) if path.suffix == ".gguf" else download(source, [CONFIG])
-    if gguf_file(path):
+    if not path.exists() and path.suffix != ".gguf":
+        path = download(source, [CONFIG])
+    elif gguf_file(path := weights_path(source)):
         return Checkpoint(path).config
-    return read_config(config_file(path).parent)
-
-
-def config_file(source: Source) -> Path:
-    """The model's config.json."""
-    path = Path(source).expanduser()
-    path = path if path.exists() else download(source, [CONFIG])
-    config = (path if path.is_dir() else path.parent) / CONFIG
-    if not config.exists():
+    folder = path if path.is_dir() else path.parent
+    if not (folder / CONFIG).exists():
         raise FileNotFoundError(
-            f"{config} does not exist, so {source} is not a model. For a GGUF file on the Hub, "
-            "write OWNER/NAME/FILE.gguf."
+            f"{folder / CONFIG} does not exist, so {source} is not a model. For a GGUF file on "
+            "the Hub, write OWNER/NAME/FILE.gguf."
         )
-    return config
+    return read_config(folder)
 
 
 def weights_path(source: Source) -> Path:
@@ -52,7 +45,10 @@ def _download_gguf(source: Source) -> Path:
     *repository, file = os.fspath(source).split("/", 2)
     if not isinstance(source, str) or len(repository) < 2 or source.startswith((".", "/", "~")):
         raise FileNotFoundError(f"There is no file {source}.")
-    return download("/".join(repository), [SPLIT.sub("-*-of-*.gguf", file)]) / file
+    path = download("/".join(repository), [SPLIT.sub("-*-of-*.gguf", file)]) / file
+    if not path.exists():
+        raise FileNotFoundError(f"{'/'.join(repository)} has no file {file}. Check the name.")
+    return path
 
 
 def download(source: Source, patterns: Sequence[str]) -> Path:

@@ -40,6 +40,8 @@ _SCALING_KEYS = {
     "rope.scaling.original_context_length": "original_max_position_embeddings",
     "rope.scaling.finetuned": "finetuned",
 }
+# The value at which a key has no effect, where that is not zero.
+_NEUTRAL = {"attention.causal": True, "rope.scaling.attn_factor": 1.0}
 _CLASSES = {
     "llama": "LlamaForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
@@ -75,7 +77,8 @@ def to_config(
         config["attention_bias"] = "blk.0.attn_output.bias" in names
         config["mlp_bias"] = "blk.0.ffn_up.bias" in names
     # `load_model` refuses the fields that it does not know, and so whatever is left here.
-    return config | {f"{architecture}.{key}": value for key, value in keys.items() if value}
+    rest = {key: value for key, value in keys.items() if value != _NEUTRAL.get(key, 0)}
+    return config | {f"{architecture}.{key}": value for key, value in rest.items()}
 
 
 def _add_llama_fields(

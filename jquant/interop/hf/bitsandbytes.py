@@ -68,7 +68,9 @@ class BitsAndBytes(Method):
             return layer.read(".weight.absmax", FLOAT_DTYPES, [count])
         codes = layer.read(".weight.absmax", [np.uint8], [count])
         table = layer.read(".weight.nested_quant_map", [np.float32], [256])
-        block, offset = state.size("nested_blocksize"), state.number("nested_offset")
+        block, offset = state.size("nested_blocksize"), state.get("nested_offset")
+        if type(offset) not in (int, float):
+            raise ValueError(f"its quant_state gives nested_offset={offset!r:.80}, not a number.")
         outer = layer.read(".weight.nested_absmax", [np.float32], [-(-count // block)])
         # A table, a factor and an offset are more than two grids can hold; float32 holds them all.
         return table[codes] * outer.repeat(min(block, count))[:count] + np.float32(offset)

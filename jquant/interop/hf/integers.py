@@ -63,6 +63,7 @@ def _order(groups: np.ndarray, size: int) -> np.ndarray | None:
 
 def _permuted(stream: np.ndarray, bits: int, order: np.ndarray) -> np.ndarray:
     def permute(rows: np.ndarray) -> np.ndarray:
-        return bitstream.pack(bitstream.unpack(rows, bits, len(order)).take(order, axis=1), bits)
+        codes = bitstream.unpack(rows, bits, len(order)).astype(np.uint8)
+        return bitstream.pack(codes.take(order, axis=1), bits)
 
     return by_rows(permute, stream, len(order))

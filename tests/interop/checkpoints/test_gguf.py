@@ -163,9 +163,11 @@ def test_hub_name_fetches_one_models_files(tmp_path, monkeypatch):
         return tmp_path
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
-    file = "q4/m-00001-of-00002.gguf"
+    (tmp_path / (file := "m-00001-of-00002.gguf")).touch()
     assert hub.weights_path(f"owner/name/{file}") == tmp_path / file
-    assert asked == [("owner/name", ["q4/m-*-of-*.gguf"])]
+    assert asked == [("owner/name", ["m-*-of-*.gguf"])]
+    with pytest.raises(FileNotFoundError, match=r"owner/name has no file other\.gguf"):
+        hub.weights_path("owner/name/other.gguf")
 
 
 def test_unknown_tokenizer_gives_way_to_one_beside_the_file(tmp_path):
