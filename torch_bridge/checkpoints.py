@@ -21,7 +21,7 @@ from torch_bridge.arrays import to_numpy
 from torch_bridge.holder import Holder
 from torch_bridge.loading import architecture, from_source
 from torch_bridge.model import convert, quantize_model
-from torch_bridge.plugin import JQuantConfig, spare_head, untied_state
+from torch_bridge.plugin import JQuantConfig, label, spare_head, untied_state
 from torch_bridge.sources import Source, companions
 
 # Beside Flax's variables. Named config.json, it would have transformers fill a model at random.
@@ -33,6 +33,8 @@ _CONVOLUTIONS = {3: nn.Conv1d, 4: nn.Conv2d, 5: nn.Conv3d}
 def write_jquant(source: str, out: Path, quant: str | None) -> None:
     """A folder that either `load_model` opens."""
     model, files = _open(source, out, quant)
+    if hasattr(model, "hf_quantizer"):
+        label(model)
     tensors = ((name, to_numpy(tensor)) for name, tensor in untied_state(model).items())
     write_checkpoint(out, tensors, files=_with_config(model, files, CONFIG))
 
@@ -95,7 +97,7 @@ def _from_variables(source: Source) -> nn.Module:
         )
     model_class, config = architecture(file, read_json(file))
     with no_init_weights():
-        model = model_class(config).to(source.widest_dtype())  # type: ignore[arg-type]
+        model = model_class(config).to(source.widest_dtype())
     model.tie_weights()
     return from_flax(jquant.load(source.path), model)
 

@@ -1,5 +1,6 @@
 """Arrays and trees between JAX and torch, and the one quantizer."""
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -40,16 +41,19 @@ def to_jax(tree: Any) -> Any:
 def quantize(name: str, weight: Tensor, scheme: Scheme, transposed: bool) -> Packed:
     with naming(name):
         dtype = torch_dtype(file_dtype(weight.dtype))
-        values = _tensor_to_jax(weight.detach().to(dtype))
-    q = quantize_layer(name, values, scheme, axis=-1 if transposed else -2)
-    return _to_packed(q).to(weight.device, weight.dtype)
+    values = _tensor_to_jax(weight.detach().to(dtype))
+    packed = _to_packed(quantize_layer(name, values, scheme, axis=-1 if transposed else -2))
+    # JAX lets go of borrowed memory only at a collection.
+    del values
+    gc.collect(0)
+    return packed.to(weight.device, weight.dtype)
 
 
 def _map_once(convert: Callable[[Any], Any], tree: Any) -> Any:
     leaves, structure = jax.tree.flatten(tree, is_leaf=is_packed)
     unique = {id(leaf): leaf for leaf in leaves}
     converted = {key: convert(leaf) for key, leaf in unique.items()}
-    return structure.unflatten(converted[id(leaf)] for leaf in leaves)
+    return jax.tree.unflatten(structure, [converted[id(leaf)] for leaf in leaves])
 
 
 def _leaf_to_torch(leaf: Any) -> Any:

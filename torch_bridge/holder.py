@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from jquant.checkpoint.plain import PlainTensor
 from jquant.checkpoint.reader import MARKER
 from jquant.errors import naming
-from jquant.scheme import Scheme, stored
+from jquant.scheme import FOREIGN_METHODS, Scheme, stored
 from torch_bridge.arrays import from_numpy, to_numpy
 from torch_bridge.packed import Packed
 from torch_bridge.tensor import QuantTensor
@@ -43,7 +43,7 @@ class Holder(nn.Module):
         """The weight as a read-only tensor. Assigning a float one quantizes it."""
         if torch.compiler.is_dynamo_compiling():
             return self.packed.decode()  # The compiler drops what is not used of it.
-        return _face(self.packed)
+        return QuantTensor(self.packed) if torch.compiler.is_compiling() else _face(self.packed)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.extra_repr()})"
@@ -60,7 +60,7 @@ class Holder(nn.Module):
     def check(self, packed: Packed) -> None:
         """Raises unless the layer can hold this weight."""
         check_fit(packed, self.packed.shape, self.packed.spec.transposed)
-        if self.declared is not None and packed.spec.scheme != stored(self.declared):
+        if self.declared is not None and not is_packed_as(packed, self.declared):
             raise ValueError(
                 f"the weight is {packed.spec.scheme}, but the layer is {self.declared}. Quantize "
                 "the model with the config that the weight was packed with."
@@ -93,7 +93,7 @@ class Holder(nn.Module):
         destination.update({f"{key}.{name}": part for name, part in parts.items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self, state: dict, prefix: str, metadata: dict, strict: bool, missing: list, *reports: list
     ) -> None:
         key = f"{prefix}weight"
@@ -121,6 +121,13 @@ class Holder(nn.Module):
 
 def is_marker(tensor: Tensor) -> bool:
     return tensor.shape == MARKER.shape
+
+
+def is_packed_as(packed: Packed, scheme: Scheme) -> bool:
+    """Other libraries' groups may cross rows, and are then stored as tiles of another size."""
+    if scheme.method in FOREIGN_METHODS:
+        return packed.spec.scheme.format == scheme.format
+    return packed.spec.scheme == stored(scheme)
 
 
 def check_fit(packed: Packed, shape: tuple[int, ...], transposed: bool) -> None:

@@ -41,9 +41,9 @@ def load_model(
 
 def from_source(source: Source, settings: JQuantConfig, dtype: torch.dtype) -> PreTrainedModel:
     settings._spares_head = True
+    settings._entry |= source.config.get("quantization_config") or {}
     model_class, config = architecture(source.path, source.config)
-    model: Any
-    model, report = model_class.from_pretrained(  # type: ignore[misc]
+    model, report = model_class.from_pretrained(
         None,
         config=config,
         state_dict={name: _Unread(source, name) for name in source.names()},
@@ -62,9 +62,7 @@ def from_source(source: Source, settings: JQuantConfig, dtype: torch.dtype) -> P
     return model
 
 
-def architecture(
-    path: object, fields: dict[str, Any]
-) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
+def architecture(path: object, fields: dict[str, Any]) -> tuple[Any, PreTrainedConfig]:
     """The class that a config.json names, which must be one of transformers' own."""
     if "model_type" not in fields:
         raise FileNotFoundError(f"{path} has no config.json with a model_type, so is not a model.")
@@ -74,9 +72,8 @@ def architecture(
     config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
     if not config.architectures:
         causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        return (causal if type(config) in causal else transformers.MODEL_MAPPING)[
-            type(config)
-        ], config
+        classes = causal if type(config) in causal else transformers.MODEL_MAPPING
+        return classes[type(config)], config
     found = getattr(transformers, config.architectures[0], None)
     if not (isinstance(found, type) and issubclass(found, PreTrainedModel)):
         raise ValueError(

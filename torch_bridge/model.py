@@ -1,5 +1,6 @@
 """`quantize_model`."""
 
+import ctypes
 import functools
 import logging
 import sys
@@ -13,8 +14,8 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from jquant.config.assign import Layer, assign
 from jquant.config.config import ConfigLike, QuantConfig, as_config, rule_for
 from jquant.errors import naming
-from jquant.scheme import Scheme, stored
-from torch_bridge.holder import Holder, check_fit, quantize
+from jquant.scheme import Scheme
+from torch_bridge.holder import Holder, check_fit, is_packed_as, quantize
 from torch_bridge.layers import QuantEmbedding, QuantLinear, refuse_float_only
 from torch_bridge.ops import checked_options
 from torch_bridge.packed import Packed
@@ -55,9 +56,7 @@ def is_transposed(layer: nn.Module) -> bool:
     return layer.packed.spec.transposed if isinstance(layer, Holder) else not _is_conv1d(layer)
 
 
-def tied_groups(
-    model: nn.Module, ties: Mapping[str, str] | None = None
-) -> list[dict[str, nn.Module]]:
+def tied_groups(model: nn.Module, ties: Mapping[str, str] | None = None) -> list[dict[str, Any]]:
     """The layers that share each weight, its owner first. `ties` names more, as user to owner."""
     layers = {name: m for name, m in model.named_modules(remove_duplicate=False) if kind_of(m)}
     groups: dict[int, dict[str, nn.Module]] = defaultdict(dict)
@@ -87,22 +86,19 @@ def plan(model: nn.Module, config: QuantConfig, ties: Mapping[str, str] | None =
 
 def convert(model: nn.Module, schemes: Schemes) -> None:
     """Converts the layers that have a scheme, or whose weight is a packed tensor already."""
-    holders = defaultdict(list)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        holders[id(parameter)].append(name)
-    jobs = []
+    holders, jobs = _holders(model), []
     for group in tied_groups(model):
         name, layer = next(iter(group.items()))
         if (scheme := schemes.get(name)) or isinstance(layer.weight, QuantTensor):
             with naming(name or type(layer).__name__):
                 _check(group, scheme, holders[_weight_id(layer)])
             jobs.append((layer.weight.numel(), name, group, scheme))
-    parameter = None  # It would keep one float weight alive.
     # Small weights go first, so that the room they free is there for the large ones.
     for _, name, group, scheme in sorted(jobs, key=lambda job: job[:2]):
         packed = _packed(name, group[name], scheme)
         for layer in group.values():
             _adopt(layer, packed, scheme)
+        _return_freed_memory()
     if jobs and "transformers" in sys.modules:
         from torch_bridge.plugin import mark_quantized
 
@@ -123,6 +119,20 @@ def set_options(model: nn.Module, precision: str, implementation: str) -> None:
     for layer in model.modules():
         if isinstance(layer, QuantLinear):
             layer.precision, layer.implementation = precision, implementation
+
+
+def _holders(model: nn.Module) -> Mapping[int, list[str]]:
+    """The names of each parameter, by its id."""
+    names = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names[id(parameter)].append(name)
+    return names
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep the pages of small weights, and no other thread could use them."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def _is_conv1d(module: nn.Module) -> bool:
@@ -159,7 +169,7 @@ def _check(group: Mapping[str, Any], scheme: Scheme | None, holders: list[str]) 
             refuse_float_only(layer)
         if isinstance(weight, QuantTensor):
             check_fit(weight.packed, _declared_shape(layer), is_transposed(layer))
-            if scheme is not None and weight.scheme != stored(scheme):
+            if scheme is not None and not is_packed_as(weight.packed, scheme):
                 raise ValueError(
                     f"it is {weight.scheme} already, not {scheme}. Start from the float model."
                 )
@@ -175,7 +185,7 @@ def _adopt(layer: Any, packed: Packed, scheme: Scheme | None) -> None:
     """Changes the layer's class, so that its hooks and every reference to it stay good."""
     if not isinstance(layer, Holder):
         del layer.weight
-        layer.__class__ = _packed_class(type(layer))
+        layer.__class__ = _packed_class(layer.__class__)
         layer.declared = None
         if isinstance(layer, QuantLinear):
             layer.in_features, layer.out_features = packed.size
@@ -184,7 +194,7 @@ def _adopt(layer: Any, packed: Packed, scheme: Scheme | None) -> None:
 
 
 @functools.cache
-def _packed_class(original: type[nn.Module]) -> type[Holder]:
+def _packed_class(original: Any) -> type[Holder]:
     """A subclass keeps its own methods, which see the packed weight as a tensor."""
     base = QuantEmbedding if issubclass(original, nn.Embedding) else QuantLinear
     stock = nn.Embedding, nn.Linear, NonDynamicallyQuantizableLinear
@@ -199,5 +209,5 @@ def _packed_class(original: type[nn.Module]) -> type[Holder]:
     return type(f"Quant{original.__name__}", (base, original), methods)
 
 
-def _blank(original: type[nn.Module]) -> Holder:
+def _blank(original: Any) -> Holder:
     return object.__new__(_packed_class(original))

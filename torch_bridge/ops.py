@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from jquant.errors import check_choice, notice_once
 from torch_bridge import core
@@ -56,10 +58,15 @@ def _linear(
     checked_options(precision, implementation)
     _check_input(x, parts[0], form)
     if _uses_core(x, form, implementation):
-        y = torch.ops.jquant.matmul.default(x.float(), parts, form, precision == "fast")
-        return (y if bias is None else y + bias).to(x.dtype)
-    bias = None if bias is None else bias.to(x.dtype)
-    return torch.nn.functional.linear(x, decode(parts, form, x.dtype, None), bias)
+        matmul = _Transformable.apply if _is_transformed(x) else torch.ops.jquant.matmul.default
+        y = matmul(x.float(), parts, form, precision == "fast")
+    elif torch.compiler.is_compiling() and statically_known_true(x.numel() == x.shape[-1]):
+        # A compiler fuses decoding into a sum, where for a matmul it would build the weight.
+        y = (x[..., None] * decode(parts, form, torch.float32, None).T).sum(-2)
+    else:
+        bias = None if bias is None else bias.to(x.dtype)
+        return torch.nn.functional.linear(x, decode(parts, form, x.dtype, None), bias)
+    return (y if bias is None else y + bias).to(x.dtype)
 
 
 def _check_input(x: Tensor, codes: Tensor, form: str) -> None:
@@ -106,14 +113,38 @@ def _matmul_mapped(info: Any, axes: tuple, x: Tensor, *weight: Any) -> tuple[Ten
 
 
 def _keep_weight(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    _, parts, ctx.form, _ = inputs
-    ctx.save_for_backward(*parts)
+    # Parts never change, and `save_for_backward` would refuse those made in inference mode.
+    _, ctx.parts, ctx.form, _ = inputs
 
 
 def _matmul_backward(ctx: Any, dy: Tensor) -> tuple:
     """Decodes again, so that no float weight is kept between the passes."""
-    parts = ctx.saved_tensors
-    return dy @ decode(parts, ctx.form, dy.dtype, None), [None] * len(parts), None, None
+    return dy @ decode(ctx.parts, ctx.form, dy.dtype, None), [None] * len(ctx.parts), None, None
+
+
+def _is_transformed(x: Tensor) -> bool:
+    if torch.compiler.is_compiling():
+        return False
+    return torch.func.debug_unwrap(x) is not x or forward_ad.unpack_dual(x).tangent is not None
+
+
+class _Transformable(torch.autograd.Function):
+    """`matmul` for `torch.func` and forward mode, which an operator's own rule does not serve."""
+
+    generate_vmap_rule = True
+    setup_context = staticmethod(_keep_weight)
+
+    @staticmethod
+    def forward(x: Tensor, parts: Sequence[Tensor], form: str, fast: bool) -> Tensor:
+        return torch.ops.jquant.matmul(x, parts, form, fast)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple:
+        return _matmul_backward(ctx, dy)[0], None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, dx: Tensor, *_: Any) -> Tensor:
+        return _Transformable.apply(dx, ctx.parts, ctx.form, False)
 
 
 _OPS = torch.library.Library("jquant", "DEF")

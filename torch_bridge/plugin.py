@@ -54,21 +54,22 @@ class JQuantConfig(QuantizationConfigMixin):
         self.quant_method = "jquant"  # type: ignore[assignment]
         self._rules = None if config is None else as_config(config)
         self._options = checked_options(precision, implementation)
-        self._spares_head = False
+        self._spares_head, self._entry = False, dict(QUANTIZATION_CONFIG)
 
     @classmethod
-    def from_dict(cls, fields: dict, return_unused_kwargs: bool = False, **unused: Any) -> Any:
+    def from_dict(cls, config_dict: Any, return_unused_kwargs: Any = False, **kwargs: Any) -> Any:
         """Reads a checkpoint's entry; or any config, beside `"quant_method": "jquant"`."""
-        if "format_version" in fields:
-            check_quantization_config(fields)
+        if "format_version" in config_dict:
+            check_quantization_config(config_dict)
             config = cls()
+            config._entry = dict(config_dict)
         else:
-            config = cls({key: value for key, value in fields.items() if key != "quant_method"})
-        return (config, unused) if return_unused_kwargs else config
+            config = cls({key: v for key, v in config_dict.items() if key != "quant_method"})
+        return (config, kwargs) if return_unused_kwargs else config
 
     def to_dict(self) -> dict[str, Any]:
         """What a checkpoint holds. It has no rules, as each packed tensor describes itself."""
-        return dict(QUANTIZATION_CONFIG)
+        return dict(self._entry)
 
 
 @register_quantizer("jquant")
@@ -102,7 +103,7 @@ class Quantizer(HfQuantizer):
         if self.reads_packed and checkpoint_files:
             self.swap.stored = _read_packed(Path(checkpoint_files[0]).parent, model)
             ignored = model._keys_to_ignore_on_load_unexpected or ()
-            model._keys_to_ignore_on_load_unexpected = {*ignored, _PART}  # type: ignore[assignment]
+            model._keys_to_ignore_on_load_unexpected = {*ignored, _PART}
 
     def param_needs_quantization(self, model: PreTrainedModel, param_name: str, **_: Any) -> bool:
         return param_name.endswith(".weight") and _layer(param_name) in self.swap.owners
@@ -119,6 +120,7 @@ class Quantizer(HfQuantizer):
         model.is_quantized = False  # type: ignore[assignment]
 
     def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[dict, dict[str, str]]:
+        label(model)
         header = json.dumps({"format_version": FORMAT_VERSION}, separators=(",", ":"))
         return untied_state(model), {"jquant": header}
 
@@ -162,12 +164,21 @@ class _Swap(ConversionOps):
 
 def mark_quantized(module: nn.Module) -> None:
     """Makes `save_pretrained` write a jquant folder, for each transformers model in `module`."""
-    for model in module.modules():
-        if isinstance(model, PreTrainedModel):
-            model.config.quantization_config = JQuantConfig()
-            model.hf_quantizer = Quantizer(JQuantConfig())
-            # Undoing these on saving would split and transpose codes as if they were floats.
-            model._weight_conversions = []  # type: ignore[assignment]
+    models: list[Any] = [model for model in module.modules() if isinstance(model, PreTrainedModel)]
+    for model in models:
+        model.hf_quantizer = Quantizer(JQuantConfig())
+        # Undoing these on saving would split and transpose codes as if they were floats.
+        model._weight_conversions = []
+        # Packed weights stay tied by themselves, and `tie_weights` would not find them.
+        ties = model.all_tied_weights_keys.items()
+        floats = dict(model.named_parameters(remove_duplicate=False))
+        model._tied_weights_keys = {user: owner for user, owner in ties if user in floats}
+
+
+def label(model: Any) -> None:
+    """Marks the config as jquant's. It may be a float model's too, so this waits for a save."""
+    if not isinstance(getattr(model.config, "quantization_config", None), JQuantConfig):
+        model.config.quantization_config = JQuantConfig()
 
 
 def untied_state(model: nn.Module) -> dict[str, Tensor]:

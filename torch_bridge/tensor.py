@@ -1,6 +1,7 @@
 """A packed weight with the face of a float tensor, for code that reads `.weight` itself."""
 
 import copy
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -54,9 +55,6 @@ class QuantTensor(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantTensor({self.scheme}, {self.dtype}{list(self.shape)}, device={self.device})"
 
-    def __setitem__(self, index: Any, value: Any) -> None:
-        raise ValueError(_READ_ONLY)
-
     def __reduce_ex__(self, protocol: Any) -> tuple:
         return QuantTensor, (self.packed,)
 
@@ -70,6 +68,9 @@ class QuantTensor(Tensor):
         kwargs = kwargs or {}
         if func in _SHORTCUTS and (result := _SHORTCUTS[func](*args, **kwargs)) is not None:
             return result
+        # torch.export traces above `__torch_dispatch__`, and must see only plain tensors.
+        if torch.compiler.is_compiling() and _reads_values(func):
+            return _call_decoded(func, args, kwargs)
         return torch.overrides.redispatch_function(func, types, args, kwargs)
 
     @classmethod
@@ -79,17 +80,29 @@ class QuantTensor(Tensor):
         kwargs = kwargs or {}
         if func in _KEEPING_PACKED and (packed := _KEEPING_PACKED[func](*args, **kwargs)):
             return QuantTensor(packed)
-        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-            return result
+        with torch._C.DisableTorchFunctionSubclass():
+            if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
         _refuse_writes(func, args, kwargs)
         if func is not aten.equal.default:
             notice_once(f"jquant decodes a whole packed weight for {func}, which is slower.")
-        return func(*_decoded(args), **{key: _decoded(value) for key, value in kwargs.items()})
+        return _call_decoded(func, args, kwargs)
+
+
+def _reads_values(func: Callable) -> bool:
+    """Whether it is one of torch's own ops, and not Python code or a query such as `.dtype`."""
+    if func.__name__ == "__get__":
+        return func in (Tensor.T.__get__, Tensor.mT.__get__, Tensor.data.__get__)  # type: ignore[attr-defined]
+    return not inspect.isfunction(func) and func not in (Tensor.size, Tensor.dim, Tensor.numel)
+
+
+def _call_decoded(func: Callable, args: tuple, kwargs: dict) -> Any:
+    return func(*_decoded(args), **{key: _decoded(value) for key, value in kwargs.items()})
 
 
 def _decoded(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_decoded(item) for item in value]
+    if type(value) in (list, tuple):
+        return type(value)(map(_decoded, value))
     return value.dequantize().contiguous() if isinstance(value, QuantTensor) else value
 
 
@@ -131,6 +144,11 @@ def _rows(weight: Any, index: Any) -> Tensor | None:
     return weight if index is Ellipsis else None
 
 
+def _assign(weight: Any, *_: Any) -> None:
+    if isinstance(weight, QuantTensor):
+        raise ValueError(_READ_ONLY)
+
+
 def _transpose(weight: QuantTensor, first: int = 0, second: int = 1) -> Packed | None:
     rank = weight.ndim
     if {first % rank, second % rank} != {rank - 2, rank - 1}:
@@ -155,6 +173,8 @@ _SHORTCUTS: dict[Callable, Callable[..., Tensor | None]] = {
     torch.matmul: _matmul,
     Tensor.matmul: _matmul,
     Tensor.__getitem__: _rows,
+    Tensor.__setitem__: _assign,
+    Tensor.data.__set__: _assign,  # type: ignore[attr-defined]
 }
 _KEEPING_PACKED: dict[Any, Callable[..., Packed | None]] = {
     aten.alias.default: lambda weight: weight.packed,

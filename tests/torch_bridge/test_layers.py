@@ -1,11 +1,13 @@
 import copy
 import io
 import pickle
+import re
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 import jquant
 from jquant.array import to_plain
@@ -228,7 +230,8 @@ def test_the_weight_acts_as_a_read_only_tensor():
     layer, w, _ = linear()
     weight, x = layer.weight, rows(3, 100)
     assert (weight.shape, weight.dtype) == ((37, 100), torch.float32)
-    assert error(x @ weight.T, x.numpy() @ w) < 2e-6
+    with torch.inference_mode():
+        assert error(x @ weight.T, x.numpy() @ w) < 2e-6
     assert error(weight[-3:], w.T[-3:]) < 1e-6
     assert to_jax(weight.detach().half()).dtype == np.float16
     with pytest.warns(jquant.FallbackWarning, match="decodes a whole"):
@@ -236,12 +239,28 @@ def test_the_weight_acts_as_a_read_only_tensor():
     for write in weight.zero_, weight.data.normal_, lambda: weight.__setitem__(0, 1.0):
         with pytest.raises(ValueError, match="in place"), torch.no_grad():
             write()
+    with pytest.raises(ValueError, match="in place"):
+        weight.data = torch.zeros(37, 100)
 
 
 def test_vmap():
     layer, _, _ = linear()
     x = rows(4, 2, 100)
     assert torch.equal(torch.vmap(layer, in_dims=1, out_dims=1)(x), layer(x))
+
+
+@pytest.mark.parametrize("jacobian", [torch.func.jacrev, torch.func.jacfwd])
+def test_function_transforms(jacobian):
+    with torch.inference_mode():
+        layer, w, _ = linear()
+    assert error(jacobian(layer)(rows(100)), w.T) < 2e-6
+
+
+def test_forward_mode():
+    layer, w, _ = linear()
+    with forward_ad.dual_level():
+        y = layer(forward_ad.make_dual(torch.ones(100), rows(100)))
+        assert error(forward_ad.unpack_dual(y).tangent, normal(100) @ w) < 2e-6
 
 
 def test_the_operator_is_registered_properly():
@@ -263,12 +282,18 @@ def test_compile():
         assert error(compiled(torch.tensor(ids)), want[ids]) < 2e-6
 
 
-def test_inductor():
-    model, want = chain("cpu")
-    layer, w, bias = linear("fp6", None, 37, 20, implementation="torch")
-    model.append(layer)
-    y = torch.compile(model, fullgraph=True)(torch.tensor([3, 1]))
-    assert error(y, want[[3, 1]] @ w + bias) < 2e-6
+def test_inductor_calls_the_core_and_fuses_decoding():
+    from torch._inductor.utils import run_and_get_code
+
+    first, w1, bias1 = linear("int4", None, 100, 256)
+    second, w2, bias2 = linear("int4", None, 256, 128, implementation="torch")
+    compiled = torch.compile(nn.Sequential(first, second), fullgraph=True)
+    with torch.no_grad():
+        y, (code,) = run_and_get_code(compiled, rows(1, 100))
+    assert error(y, (normal(1, 100) @ w1 + bias1) @ w2 + bias2) < 2e-6
+    assert "torch.ops.jquant.matmul" in code
+    buffers = re.findall(r"empty_strided_cpu\(\(([\d, ]+)\)", code)
+    assert max(np.prod(list(map(int, re.findall(r"\d+", shape)))) for shape in buffers) <= 256
 
 
 @pytest.mark.parametrize("strict", [False, True])

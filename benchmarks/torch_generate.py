@@ -1,0 +1,43 @@
+"""Greedy decoding with transformers' `generate`: a quantized model against its float self.
+
+    python benchmarks/torch_generate.py [MODEL] [--quant int4]
+
+The peer is the faster of float32 and bfloat16. All run in turns, without `torch.compile`.
+"""
+
+import argparse
+import statistics
+import time
+
+import torch
+import transformers
+
+import torch_bridge
+from jquant.cpu import library
+
+
+def speed(model: transformers.PreTrainedModel, tokens: int = 24) -> float:
+    start = time.perf_counter()
+    ids = torch.tensor([[1, 504, 3575]])
+    model.generate(ids, max_new_tokens=tokens, min_new_tokens=tokens, do_sample=False)
+    return tokens / (time.perf_counter() - start)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--quant", default="int4")
+    args = parser.parse_args()
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    models = {dtype: load(args.model, dtype=dtype) for dtype in ("float32", "bfloat16")}
+    models[args.quant] = torch_bridge.load_model(args.model, args.quant)
+    turns = [{name: speed(model) for name, model in models.items()} for _ in range(6)][1:]
+    speeds = {name: statistics.median(turn[name] for turn in turns) for name in models}
+    peer = max(speeds["float32"], speeds["bfloat16"])
+    print(f"threads: torch {torch.get_num_threads()}, jquant {library.thread_count()}")
+    for name, value in speeds.items():
+        print(f"{name:9} {value:5.1f} tokens/s  {value / peer:.2f}x")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""An int4 `QuantLinear` against torch's own int4 CPU kernel, in turns, on the same threads.
+
+    python benchmarks/torch_linear.py [--rows 1] [--size 4096]
+
+The peer is the bare op, in each float type, and its best time counts. "Cached" repeats one matrix;
+"streamed" goes round 16, as a model does. The target is 1.5x at one row.
+"""
+
+import argparse
+import copy
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+import torch_bridge
+from jquant.cpu import library
+
+Step = Callable[[], object]
+
+
+def ours(layer: nn.Module, x: torch.Tensor, copies: int, precision: str) -> list[Step]:
+    layers = [copy.deepcopy(layer) for _ in range(copies)]
+    for each in layers:
+        each.precision = precision
+    return [lambda each=each: each(x) for each in layers]
+
+
+def theirs(x: torch.Tensor, group: int, copies: int) -> list[Step]:
+    size = x.shape[1]
+    codes = torch.randint(16, (size, size), dtype=torch.int32)
+    packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes, 1)
+    scales = torch.rand(size // group, size, 2).to(x.dtype)
+    weights = [(packed.clone(), group, scales.clone()) for _ in range(copies)]
+    return [lambda w=w: torch._weight_int4pack_mm_for_cpu(x, *w) for w in weights]
+
+
+def reading(nbytes: int, copies: int) -> list[Step]:
+    """Only reads as many bytes as the weight has, which bounds what any kernel can do."""
+    return [torch.ones(nbytes // 4).sum for _ in range(copies)]
+
+
+def medians(rivals: dict[str, list[Step]], turns: int = 7, calls: int = 32) -> dict[str, float]:
+    times: dict[str, list[float]] = {name: [] for name in rivals}
+    for _ in range(turns):
+        for name, steps in rivals.items():
+            time.sleep(0.03)  # Lets the last rival's threads stop spinning.
+            steps[-1]()
+            start = time.perf_counter()
+            for call in range(calls):
+                steps[call % len(steps)]()
+            times[name].append((time.perf_counter() - start) / calls)
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=1)
+    parser.add_argument("--size", type=int, default=4096)
+    args = parser.parse_args()
+    torch.set_num_threads(library.thread_count())
+    print(f"{library.instruction_set()}, {library.thread_count()} threads")
+    x = torch.randn(args.rows, args.size)
+    for group in 32, 128:
+        layer = nn.Linear(args.size, args.size, bias=False)
+        torch_bridge.quantize_model(layer, f"int4-g{group}")
+        for label, copies in ("cached", 1), ("streamed", 16):
+            dtypes = torch.bfloat16, torch.float16, torch.float32
+            rivals = {str(dtype): theirs(x.to(dtype), group, copies) for dtype in dtypes}
+            rivals |= {name: ours(layer, x, copies, name) for name in ("exact", "fast")}
+            rivals["reading"] = reading(layer.weight.nbytes, copies)
+            times = medians(rivals)
+            peer, best = min((times[str(dtype)], str(dtype)) for dtype in dtypes)
+            ratios = (
+                f"{p} {times[p] * 1e6:.0f} us, {peer / times[p]:.2f}x" for p in list(rivals)[3:]
+            )
+            print(f"g{group:<4}{label:9} {best} {peer * 1e6:.0f} us; {'; '.join(ratios)}")
+
+
+if __name__ == "__main__":
+    main()
