@@ -94,9 +94,11 @@ def choose(problem: Problem, card: Card) -> Tiles | None:
 
 def by_rule(problem: Problem, card: Card) -> Tiles:
     """Few rows want many light blocks. Many rows want wide ones, which read x fewer times."""
-    rows = min(_power_of_two(problem.rows), 128 if card.has_wgmma else 64)
-    outputs = 128 if rows >= 64 and problem.bits <= 8 else 64
+    rows = min(_power_of_two(problem.rows), 64)  # With more, some formats run out of registers.
+    outputs = 128 if rows == 64 and problem.bits <= 6 else 64
     inputs = 256 if outputs == 64 and problem.bits <= 5 else 128
+    if inputs == 128 and not card.has_copy_engine:
+        rows = max(rows, 16)  # Mosaic's cp.async moves no less than 4 KiB.
     blocks = problem.stack * -(-problem.rows // rows) * -(-problem.outputs // outputs)
     wanted = card.cores * (_BLOCKS_PER_CORE if rows < 64 else 1) / blocks
     allowed = problem.inputs / max(_FEWEST_STEPS * inputs, 32 * rows)

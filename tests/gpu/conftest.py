@@ -1,0 +1,27 @@
+import jax
+import pytest
+
+from jquant.gpu import support
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "kernels: needs a jax that can trace the GPU kernels")
+    config.addinivalue_line("markers", "compiler: needs CUDA's compiler as well")
+
+
+def pytest_runtest_setup(item):
+    marks = {mark.name for mark in item.iter_markers()}
+    if marks & {"kernels", "compiler"} and support.unavailable():
+        pytest.skip(f"jax {jax.__version__} has no GPU kernels; run `make test-gpu`")
+    if "compiler" in marks:
+        from tests.gpu.compiler import TOOLS
+
+        if not (TOOLS / "nvdisasm").exists():
+            pytest.skip("CUDA's compiler is not installed; run `make test-gpu`")
+
+
+@pytest.fixture(autouse=True)
+def _no_races(capsys):
+    """Before jax 0.12, the interpreter only prints a race."""
+    yield
+    assert "RACE DETECTED" not in capsys.readouterr().out

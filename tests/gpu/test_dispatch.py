@@ -1,0 +1,139 @@
+"""What `jquant.matmul` lowers to for a GPU. None of this needs a card or CUDA's compiler."""
+
+import functools
+import subprocess
+import sys
+import warnings
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jquant
+from jquant.gpu import support
+from jquant.ops import backends
+from pallas_kernels.tiles import Card
+from tests.reference import random_weight
+
+KERNEL = "mosaic_gpu"
+AUTO = (jax.sharding.AxisType.Auto,)
+X = jnp.ones((3, 256), jnp.bfloat16)
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*CPU kernels")
+
+
+def weight(scheme="int4", shape=(256, 64), **options):
+    return random_weight(scheme, *shape, **options)[0].astype(jnp.bfloat16)
+
+
+def lowered(function, *arguments, platform="cuda"):
+    return jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
+
+
+def named(x, q):
+    return jquant.matmul(x, q, implementation="pallas")
+
+
+@pytest.fixture
+def on_a_gpu(monkeypatch):
+    jax.clear_caches()
+    monkeypatch.setattr(backends, "default_platform", lambda: "cuda")
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("function", "stack"),
+    [
+        (jquant.matmul, ()),
+        (jax.vmap(jquant.matmul, (0, None)), ()),
+        (jax.vmap(jquant.matmul), (3,)),
+        (jax.grad(lambda x, q: jnp.sum(jquant.matmul(x, q) ** 2)), ()),
+    ],
+    ids=["jit", "vmap", "experts", "grad"],
+)
+def test_auto_picks_one_kernel(function, stack):
+    q = weight(shape=(*stack, 256, 64), order=not stack)
+    assert lowered(function, X, q).count(f"custom_call @{KERNEL}") == 1
+
+
+@pytest.mark.kernels
+def test_a_kernel_can_be_exported():
+    exported = jax.export.export(jax.jit(named), platforms=["cuda"])(X, weight())
+    assert KERNEL in exported.mlir_module()
+
+
+@pytest.mark.kernels
+def test_many_rows_decode_once():
+    assert KERNEL not in lowered(named, jnp.ones((257, 256), X.dtype), weight())
+
+
+def on_mesh(tree, spec):
+    sharding = jax.NamedSharding(jax.sharding.AbstractMesh((2,), ("model",), AUTO), spec)
+    return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), tree)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_each_shard_gets_a_kernel(check_vma):
+    columns = jax.P(None, "model")
+    x, q = on_mesh(X, jax.P()), on_mesh(weight(), columns)
+    specs = dict(in_specs=(jax.P(), columns), out_specs=columns, check_vma=check_vma)
+    text = lowered(jax.shard_map(jquant.matmul, mesh=x.sharding.mesh, **specs), x, q)
+    assert KERNEL in text
+    assert "all_gather" not in text
+
+
+@pytest.mark.kernels
+def test_xla_serves_a_mesh_outside_shard_map():
+    with pytest.warns(jquant.FallbackWarning, match="shard_map"):
+        text = lowered(jquant.matmul, on_mesh(X, jax.P()), on_mesh(weight(), jax.P(None, "model")))
+    assert KERNEL not in text
+
+
+@pytest.mark.kernels
+def test_a_named_kernel_refuses_the_cpu():
+    with pytest.raises(ValueError, match="'pallas' runs only on the platform 'cuda'"):
+        named(X, weight())
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("x", "q", "reason"),
+    [
+        (X.astype(jnp.float32), "int4", "float32; pass dtype=jnp.bfloat16"),
+        (X, "int4-g24", "multiple of 16, not 24"),
+    ],
+)
+def test_xla_serves_the_rest_with_a_notice(on_a_gpu, x, q, reason):
+    with pytest.warns(jquant.FallbackWarning, match=reason):
+        assert KERNEL not in lowered(jquant.matmul, x, weight(q))
+    with pytest.raises(ValueError, match=reason):
+        lowered(named, x, weight(q))
+
+
+@pytest.mark.parametrize(
+    ("version", "capability", "reason"),
+    [((0, 10, 2), (9, 0), "need jax 0.11.2"), ((0, 11, 2), (7, 5), "not the Tesla T4")],
+)
+def test_old_cards_and_versions_get_one_notice(on_a_gpu, monkeypatch, version, capability, reason):
+    monkeypatch.setattr(jax, "__version_info__", version)
+    monkeypatch.setattr(support, "card", functools.partial(Card, "Tesla T4", capability, 40))
+    with warnings.catch_warnings(record=True) as notices:
+        warnings.simplefilter("always")
+        text = lowered(lambda x, a, b: x @ a + x @ b, X, weight("int4"), weight("fp8"))
+    assert KERNEL not in text
+    assert [reason in str(notice.message) for notice in notices] == [True]
+    with pytest.raises(ValueError, match=reason):
+        named(X, weight())
+
+
+def test_the_cpu_never_imports_the_kernels():
+    program = (
+        "import sys, jax.numpy as jnp, jquant\n"
+        "w = jnp.ones((32, 32), jnp.bfloat16)\n"
+        "assert (w @ jquant.quantize(w, 'int4'))[0, 0] == 32\n"
+        "assert not {'pallas_kernels.matmul', 'jax.experimental.pallas'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
