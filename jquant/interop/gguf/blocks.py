@@ -1,5 +1,6 @@
 """GGUF's block types: where each bit of a block lies, which serves to read and to write it."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from jquant.checkpoint import bitstream
 from jquant.checkpoint.plain import PlainTensor
+from jquant.checkpoint.shards import Entry
 from jquant.interop.rows import by_rows
 from jquant.scheme import Scheme, Tile
 
@@ -68,17 +70,20 @@ class BlockType(NamedTuple):
     def outer_tile(self) -> Tile:
         return (self.weights, 1) if "outer_scale" in self.fields else (None, None)
 
-    def read(self, blocks: np.ndarray) -> PlainTensor:
+    def read(self, blocks: np.ndarray | Entry) -> PlainTensor:
         """Bytes [..., out, blocks, size] as a weight."""
         *lead, count, _ = blocks.shape
-        inputs = count * self.weights
+        inputs, shape = count * self.weights, (math.prod(lead), count, self.size)
+        matrix = (
+            blocks._replace(shape=shape) if isinstance(blocks, Entry) else blocks.reshape(shape)
+        )
 
         def part(name: str) -> np.ndarray:
             def convert(rows: np.ndarray) -> np.ndarray:
                 values = self.fields[name].read(rows).reshape(len(rows), -1)
                 return bitstream.pack(values, self.scheme.bits) if name == "codes" else values
 
-            return by_rows(convert, blocks.reshape(-1, count, self.size), inputs).reshape(*lead, -1)
+            return by_rows(convert, matrix, inputs).reshape(*lead, -1)
 
         parts = {name: part(name) for name in self.fields}
         return PlainTensor(self.scheme, (*lead, inputs), parts, outer_tile=self.outer_tile)

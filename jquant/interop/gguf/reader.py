@@ -52,11 +52,12 @@ class GgufFile:
 
     def _read(self, name: str) -> Tensor:
         entry, kind = self._stored[name]
-        data = entry.read()
         if key := self._family.head_count_key(name):
             keys = Options(own_keys(self._metadata))
             heads = keys.size(key, keys.size("attention.head_count"))
-            data = data[np.argsort(paired_rows(len(data), heads))]
+            data = entry.read()[np.argsort(paired_rows(entry.shape[0], heads))]
+            return data if kind is None else kind.read(data)
         if kind is not None:
-            return kind.read(data)
-        return data - 1 if self._family.norms_plus_one and name.endswith("norm.weight") else data
+            return kind.read(entry)
+        shifted = self._family.norms_plus_one and name.endswith("norm.weight")
+        return entry.read() - 1 if shifted else entry.read()

@@ -10,7 +10,7 @@ from jquant.checkpoint.plain import PlainTensor
 from jquant.interop.hf.gptq import group_tile
 from jquant.interop.hf.integers import integer_tensor
 from jquant.interop.hf.layer import Layer, Method, not_read
-from jquant.interop.rows import by_rows
+from jquant.interop.rows import by_rows, in_place, read_transposed
 from jquant.models.options import Options
 from jquant.scheme import grid_shape
 from jquant.spec import FLOAT_DTYPES
@@ -36,12 +36,16 @@ class Awq(Method):
 
     def read(self, layer: Layer) -> PlainTensor:
         inputs, words = layer.shape(".qweight", 2)
+        if inputs % 2:
+            raise not_read(f"AWQ with an odd number of inputs, {inputs}")
         outputs = 8 * words
         count, _ = grid_shape(self._tile, inputs, outputs)
-        codes = by_rows(_streams, layer.read(".qweight", [np.int32]).T, 8 * inputs)
+        codes = in_place(
+            _streams, read_transposed(layer.checked(".qweight", [np.int32])), 8 * inputs
+        )
         zeros = layer.read(".qzeros", [np.int32], (count, words))
         parts = {
-            "codes": codes.reshape(outputs, -1),
+            "codes": codes.view(np.uint8).reshape(outputs, -1),
             "scale": layer.read(".scales", FLOAT_DTYPES, (count, outputs)).T,
             "zero": by_rows(_nibbles, zeros.T, 8 * count).reshape(outputs, count),
         }
@@ -54,4 +58,5 @@ def _nibbles(words: np.ndarray) -> np.ndarray:
 
 
 def _streams(words: np.ndarray) -> np.ndarray:
-    return bitstream.pack(_nibbles(words), 4)
+    """Each row of words becomes the bit streams of its eight outputs."""
+    return bitstream.pack(_nibbles(words), 4).reshape(len(words), -1).view(np.int32)

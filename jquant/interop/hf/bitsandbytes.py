@@ -10,7 +10,7 @@ from jquant.checkpoint import bitstream
 from jquant.checkpoint.plain import PlainTensor
 from jquant.formats import FORMATS
 from jquant.interop.hf.layer import DISAGREE, Layer, Method, not_read
-from jquant.interop.rows import by_rows
+from jquant.interop.rows import in_place
 from jquant.models.options import Options
 from jquant.scheme import Scheme
 from jquant.spec import FLOAT_DTYPES
@@ -89,7 +89,7 @@ def _codes(layer: Layer, rows: int, inputs: int) -> np.ndarray:
     data = layer.entry(".weight").read().reshape(-1).view(np.uint8)
     if len(data) != bitstream.stream_bytes(rows * inputs, 4):
         raise ValueError(f"its {len(data)} bytes are not {rows} x {inputs} codes. {DISAGREE}")
-    stream = by_rows(lambda pairs: pairs << 4 | pairs >> 4, data, 2)
+    stream = in_place(lambda pairs: pairs << 4 | pairs >> 4, data, 2)
     if inputs % 2 == 0:
         return stream
     return bitstream.pack(bitstream.unpack(stream, 4, rows * inputs).reshape(rows, inputs), 4)

@@ -161,7 +161,7 @@ def _read_integers(layer: Layer, group: _Group) -> PlainTensor:
     bits, tile, symmetric = group.scheme.bits, group.scheme.tile, group.scheme.symmetric
     if group.layout in _UNPACKED:
         outputs, inputs = layer.shape(".weight", 2)
-        signed = layer.read(".weight", [np.int8])
+        signed = layer.checked(".weight", [np.int8])
         codes = by_rows(lambda rows: bitstream.pack(_unsigned(rows, bits), bits), signed, inputs)
     else:
         outputs, inputs = layer.read(".weight_shape", [np.int32, np.int64], [2]).tolist()

@@ -9,6 +9,7 @@ import numpy as np
 from jquant.checkpoint.plain import PlainTensor
 from jquant.interop.hf.integers import as_stream, integer_tensor, unpack_words, word_count
 from jquant.interop.hf.layer import Layer, Method, compile_pattern, not_read
+from jquant.interop.rows import read_transposed
 from jquant.models.options import Options
 from jquant.scheme import Tile, grid_shape
 from jquant.spec import FLOAT_DTYPES
@@ -44,7 +45,9 @@ class Gptq(Method):
         groups = layer.read(".g_idx", [np.int32, np.int64]).ravel() if ".g_idx" in layer else None
         inputs = rows * 32 // bits if groups is None else len(groups)
         words = word_count(inputs, bits), outputs
-        codes = as_stream(layer.read(".qweight", [np.int32], words).T, bits, inputs)
+        codes = as_stream(
+            read_transposed(layer.checked(".qweight", [np.int32], words)), bits, inputs
+        )
         count, _ = grid_shape(tile, inputs, outputs)
         zeros = layer.read(".qzeros", [np.int32], (count, word_count(outputs, bits)))
         parts = {

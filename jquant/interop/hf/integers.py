@@ -5,7 +5,7 @@ import numpy as np
 from jquant.checkpoint import bitstream
 from jquant.checkpoint.plain import PlainTensor
 from jquant.interop.hf.layer import DISAGREE
-from jquant.interop.rows import by_rows
+from jquant.interop.rows import by_rows, in_place
 from jquant.scheme import Scheme, Tile
 
 
@@ -66,4 +66,4 @@ def _permuted(stream: np.ndarray, bits: int, order: np.ndarray) -> np.ndarray:
         codes = bitstream.unpack(rows, bits, len(order)).astype(np.uint8)
         return bitstream.pack(codes.take(order, axis=1), bits)
 
-    return by_rows(permute, stream, len(order))
+    return in_place(permute, stream, len(order))

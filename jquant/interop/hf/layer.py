@@ -46,6 +46,11 @@ class Layer:
     def read(
         self, suffix: str, dtypes: Collection[DTypeLike], shape: Sequence[int] | None = None
     ) -> np.ndarray:
+        return self.checked(suffix, dtypes, shape).read()
+
+    def checked(
+        self, suffix: str, dtypes: Collection[DTypeLike], shape: Sequence[int] | None = None
+    ) -> Entry:
         """The tensor, if it has one of the types and the shape. Axes of length 1 do not count."""
         entry = self.entry(suffix)
         shape = entry.shape if shape is None else shape
@@ -55,7 +60,7 @@ class Layer:
                 f"implies {list(shape)} in {' or '.join(np.dtype(d).name for d in dtypes)}. "
                 f"{DISAGREE}"
             )
-        return entry.read().reshape(shape)
+        return entry._replace(shape=tuple(shape))
 
     def grid(
         self,

@@ -189,4 +189,4 @@ def test_reordering_a_large_layer_never_unpacks_it_whole(rng, tmp_path):
     size = checkpoint["layer.weight"].nbytes
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak - size <= 2 * size
+    assert peak - size <= size / 2
