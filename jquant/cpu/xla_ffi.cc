@@ -63,15 +63,15 @@ ffi::Error gathered_matmul(ffi::BufferR2<ffi::F32> x, ffi::BufferR1<ffi::S32> me
                                    products.data(), fast));
 }
 
-ffi::Error attend(ffi::BufferR3<ffi::F32> queries, ffi::AnyBuffer keys, ffi::AnyBuffer values,
-                  ffi::BufferR2<ffi::PRED> mask, ffi::ResultBufferR3<ffi::F32> y, int64_t dtype) {
+ffi::Error attend(ffi::BufferR4<ffi::F32> queries, ffi::AnyBuffer keys, ffi::AnyBuffer values,
+                  ffi::BufferR3<ffi::PRED> mask, ffi::ResultBufferR4<ffi::F32> y, int64_t dtype) {
   if (keys.dimensions().size() != 4 || y->size_bytes() != queries.size_bytes()) {
     return status("the cache or the result has the wrong shape");
   }
   auto shape = queries.dimensions(), cache = keys.dimensions();
-  jq_attention attention = {shape[0],     shape[1],   cache[1],       cache[2],
-                            shape[2],     dtype,      view(queries),  view(keys),
-                            view(values), view(mask), y->typed_data()};
+  jq_attention attention = {shape[0],   shape[1],     shape[2],   cache[1],
+                            cache[2],   shape[3],     dtype,      view(queries),
+                            view(keys), view(values), view(mask), y->typed_data()};
   return status(jq_attend(&attention));
 }
 
@@ -99,11 +99,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jq_xla_gathered_matmul, gathered_matmul,
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jq_xla_attend, attend,
                               ffi::Ffi::Bind()
-                                  .Arg<ffi::BufferR3<ffi::F32>>()
+                                  .Arg<ffi::BufferR4<ffi::F32>>()
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<ffi::AnyBuffer>()
-                                  .Arg<ffi::BufferR2<ffi::PRED>>()
-                                  .Ret<ffi::BufferR3<ffi::F32>>()
+                                  .Arg<ffi::BufferR3<ffi::PRED>>()
+                                  .Ret<ffi::BufferR4<ffi::F32>>()
                                   .Attr<int64_t>("dtype"));
 
 #pragma GCC visibility pop

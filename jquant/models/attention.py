@@ -9,9 +9,6 @@ from jax import lax
 from jquant.cpu import ffi, library
 from jquant.models.cache import LayerCache, write
 
-# The slots of a cache that XLA attends to at a time.
-_BLOCK = 128
-
 
 class View(NamedTuple):
     """What the new tokens see.
@@ -49,81 +46,32 @@ def attend(
         cache = write(cache[0], keys, view.start, 2), write(cache[1], values, view.start, 2)
         keys, values = cache
     batch, tokens, heads, depth = queries.shape
-    mixed = (xla_attention if cache is None else _over_cache)(queries, keys, values, view.allowed)
+    fused = cache is not None and depth % 16 == 0 and not library.obstacle()
+    mixed = (_fused_attention if fused else xla_attention)(queries, keys, values, view.allowed)
     return mixed.reshape(batch, tokens, heads * depth), cache
-
-
-class _Partial(NamedTuple):
-    """A softmax over some of the slots, before its division; each [batch, heads, tokens, ...]."""
-
-    mixed: jax.Array
-    top: jax.Array
-    total: jax.Array
 
 
 def xla_attention(
     queries: jax.Array, keys: jax.Array, values: jax.Array, allowed: jax.Array
 ) -> jax.Array:
     """The definition. A token that may see nothing, which is padding, gets zeros."""
-    queries = queries.swapaxes(1, 2)
-    return _finish(_add_slots(_nothing(queries), queries, keys, values, allowed), queries)
+    scores = _product("bhqd,bhkd->bhqk", queries.swapaxes(1, 2), keys)
+    scores = jnp.where(allowed[:, None], scores, -jnp.inf)
+    top = jnp.maximum(scores.max(-1, keepdims=True), jnp.finfo(jnp.float32).min)
+    weights = jnp.exp(scores - lax.stop_gradient(top))
+    mixed = _product("bhqk,bhkd->bhqd", weights.astype(queries.dtype), values)
+    # The top score weighs 1, so a total is below that only if nothing was seen.
+    mixed /= jnp.maximum(weights.sum(-1, keepdims=True), 0.5)
+    return mixed.swapaxes(1, 2).astype(queries.dtype)
 
 
 @jax.custom_jvp
-def _over_cache(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, allowed: jax.Array
-) -> jax.Array:
-    """On a CPU, reads only the filled part of the cache; for one token, in a fused kernel."""
-
-    def kernel(q: jax.Array, k: jax.Array, v: jax.Array, allowed: jax.Array) -> jax.Array:
-        return ffi.attend(q[:, 0], k, v, allowed[:, 0])[:, None]
-
-    _, tokens, _, depth = queries.shape
-    cpu = kernel if tokens == 1 and depth % 16 == 0 and not library.obstacle() else _by_blocks
-    return lax.platform_dependent(queries, keys, values, allowed, cpu=cpu, default=xla_attention)
+def _fused_attention(*args: jax.Array) -> jax.Array:
+    """On a CPU, the one-token kernel for each token. It reads only the slots that are filled."""
+    return lax.platform_dependent(*args, cpu=ffi.attend, default=xla_attention)
 
 
-_over_cache.defjvp(lambda primals, tangents: jax.jvp(xla_attention, primals, tangents))
-
-
-def _by_blocks(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, allowed: jax.Array
-) -> jax.Array:
-    slots, queries = keys.shape[2], queries.swapaxes(1, 2)
-    size = min(_BLOCK, slots)
-
-    def add_block(index: jax.Array, partial: _Partial) -> _Partial:
-        # A last, partial block moves back to fit, and must not count a slot twice.
-        start = jnp.minimum(index * size, slots - size)
-        k, v, seen = (lax.dynamic_slice_in_dim(a, start, size, 2) for a in (keys, values, allowed))
-        return _add_slots(partial, queries, k, v, seen & (start + jnp.arange(size) >= index * size))
-
-    last = jnp.where(allowed, jnp.arange(slots), 0).max()
-    return _finish(lax.fori_loop(0, last // size + 1, add_block, _nothing(queries)), queries)
-
-
-def _nothing(queries: jax.Array) -> _Partial:
-    total = jnp.zeros((*queries.shape[:3], 1), jnp.float32)
-    return _Partial(
-        jnp.zeros(queries.shape, jnp.float32), total + jnp.finfo(jnp.float32).min, total
-    )
-
-
-def _add_slots(
-    partial: _Partial, queries: jax.Array, keys: jax.Array, values: jax.Array, allowed: jax.Array
-) -> _Partial:
-    scores = jnp.where(allowed[:, None], _product("bhqd,bhkd->bhqk", queries, keys), -jnp.inf)
-    top = lax.stop_gradient(jnp.maximum(partial.top, scores.max(-1, keepdims=True)))
-    weights, decay = jnp.exp(scores - top), jnp.exp(partial.top - top)
-    mixed = _product("bhqk,bhkd->bhqd", weights.astype(queries.dtype), values)
-    total = weights.sum(-1, keepdims=True)
-    return _Partial(partial.mixed * decay + mixed, top, partial.total * decay + total)
-
-
-def _finish(partial: _Partial, queries: jax.Array) -> jax.Array:
-    # The top score weighs 1, so a total is below that only if nothing was seen.
-    mixed = partial.mixed / jnp.maximum(partial.total, 0.5)
-    return mixed.swapaxes(1, 2).astype(queries.dtype)
+_fused_attention.defjvp(lambda primals, tangents: jax.jvp(xla_attention, primals, tangents))
 
 
 def _product(subscripts: str, ours: jax.Array, shared: jax.Array) -> jax.Array:

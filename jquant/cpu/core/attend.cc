@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <new>
+#include <numeric>
 #include <vector>
 
 #include "checks.h"
@@ -11,16 +12,19 @@
 namespace jquant {
 namespace {
 
+// Tokens handled at a time, which bounds the partial results.
+constexpr int64_t kTokens = 64;
+
 const char* check(const jq_attention& a) {
-  for (int64_t size : {a.batch, a.heads, a.kv_heads, a.length, a.depth}) {
+  for (int64_t size : {a.batch, a.tokens, a.heads, a.kv_heads, a.length, a.depth}) {
     if (!is_size(size)) return "a size is out of range";
   }
   if (a.heads % a.kv_heads || a.depth % 16) return "the heads have an unsupported shape";
   if (!within(a.dtype, JQ_F32, JQ_F16)) return "the cache has an unknown type";
   const bool fits =
-      holds(a.queries.bytes, {a.batch, a.heads, a.depth, 4}) &&
+      holds(a.queries.bytes, {a.batch, a.tokens, a.heads, a.depth, 4}) &&
       holds(a.keys.bytes, {a.batch, a.kv_heads, a.length, a.depth, kDtypeBytes[a.dtype]}) &&
-      a.values.bytes == a.keys.bytes && holds(a.mask.bytes, {a.batch, a.length});
+      a.values.bytes == a.keys.bytes && holds(a.mask.bytes, {a.batch, a.tokens, a.length});
   return fits ? nullptr : "a buffer has the wrong size";
 }
 
@@ -32,16 +36,18 @@ Range filled(const uint8_t* mask, int64_t length) {
   return range;
 }
 
-// Adds the pieces of every head of keys and values, and where each head's pieces end.
-void cut(const jq_attention& a, std::vector<AttentionPiece>& pieces, std::vector<size_t>& ends) {
+// Adds the pieces of each token's heads of keys and values, and where each head's pieces end.
+void cut(const jq_attention& a, Range tokens, std::vector<AttentionPiece>& pieces,
+         std::vector<size_t>& ends) {
   const int64_t sharing = a.heads / a.kv_heads, row_bytes = a.depth * kDtypeBytes[a.dtype];
-  for (int64_t sequence = 0; sequence < a.batch; ++sequence) {
-    const uint8_t* mask = static_cast<const uint8_t*>(a.mask.data) + sequence * a.length;
+  for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+    const uint8_t* mask = static_cast<const uint8_t*>(a.mask.data) + token * a.length;
+    const float* queries = static_cast<const float*>(a.queries.data) + token * a.heads * a.depth;
     const Range range = filled(mask, a.length);
-    for (int64_t head = sequence * a.kv_heads; head < (sequence + 1) * a.kv_heads; ++head) {
+    for (int64_t head = 0; head < a.kv_heads; ++head) {
       for (int64_t t = range.begin; t < range.end; t += kPiece) {
-        const int64_t at = (head * a.length + t) * row_bytes;
-        pieces.push_back({static_cast<const float*>(a.queries.data) + head * sharing * a.depth,
+        const int64_t at = ((token / a.tokens * a.kv_heads + head) * a.length + t) * row_bytes;
+        pieces.push_back({queries + head * sharing * a.depth,
                           static_cast<const char*>(a.keys.data) + at,
                           static_cast<const char*>(a.values.data) + at, mask + t, sharing, a.depth,
                           a.dtype, smaller(kPiece, range.end - t), nullptr});
@@ -67,19 +73,28 @@ void join(const AttentionPiece* begin, const AttentionPiece* end, int64_t head, 
   for (int64_t d = 0; begin < end && d < depth; ++d) y[d] /= total;
 }
 
-void attend(const jq_attention& a) {
+void attend(const jq_attention& a, Range tokens) {
   std::vector<AttentionPiece> pieces;
   std::vector<size_t> ends = {0};
-  cut(a, pieces, ends);
+  cut(a, tokens, pieces, ends);
   const int64_t sharing = a.heads / a.kv_heads, size = sharing * (a.depth + 2);
   std::vector<float> partials(pieces.size() * size);
   for (size_t i = 0; i < pieces.size(); ++i) pieces[i].partial = &partials[i * size];
+
+  // Tokens that read the same keys run one after another, while those are in the cache.
+  std::vector<size_t> order(pieces.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::sort(order.begin(), order.end(),
+            [&](auto i, auto j) { return pieces[i].keys < pieces[j].keys; });
   const Kernels& kernels = active_kernels();
-  parallel_for(pieces.size(), [&](int64_t i) { kernels.attend(pieces[i]); });
-  for (int64_t head = 0; head < a.batch * a.heads; ++head) {
-    join(pieces.data() + ends[head / sharing], pieces.data() + ends[head / sharing + 1],
-         head % sharing, a.depth, a.y + head * a.depth);
-  }
+  parallel_for(pieces.size(), [&](int64_t i) { kernels.attend(pieces[order[i]]); });
+
+  parallel_for(tokens.end - tokens.begin, [&](int64_t token) {
+    for (int64_t head = token * a.heads; head < (token + 1) * a.heads; ++head) {
+      join(pieces.data() + ends[head / sharing], pieces.data() + ends[head / sharing + 1],
+           head % sharing, a.depth, a.y + (tokens.begin * a.heads + head) * a.depth);
+    }
+  });
 }
 
 }  // namespace
@@ -87,7 +102,10 @@ void attend(const jq_attention& a) {
 
 const char* jq_attend(const jq_attention* attention) try {
   if (const char* error = jquant::check(*attention)) return error;
-  jquant::attend(*attention);
+  const int64_t tokens = attention->batch * attention->tokens;
+  for (int64_t first = 0; first < tokens; first += jquant::kTokens) {
+    jquant::attend(*attention, {first, std::min(first + jquant::kTokens, tokens)});
+  }
   return nullptr;
 } catch (const std::bad_alloc&) {
   return "out of memory";

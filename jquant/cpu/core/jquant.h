@@ -60,14 +60,14 @@ JQ_EXPORT const char* jq_matmul(jq_buffer x, int64_t stack, int64_t rows,
 JQ_EXPORT const char* jq_gathered_matmul(jq_buffer x, const int32_t* members, int64_t rows,
                                          int64_t stack, const jq_product* product, int fast);
 
-/* One new token per sequence attends to the positions that `mask` allows. */
+/* Each query token attends, by itself, to the positions that its mask allows. */
 typedef struct {
-  int64_t batch, heads, kv_heads, length, depth; /* `depth` is a multiple of 16. */
-  int64_t dtype;                                 /* Of the keys and values. */
-  jq_buffer queries;                             /* float32 [batch, heads, depth], scaled. */
-  jq_buffer keys, values;                        /* [batch, kv_heads, length, depth]. */
-  jq_buffer mask;                                /* bool [batch, length]. */
-  float* y;                                      /* Shaped as the queries. */
+  int64_t batch, tokens, heads, kv_heads, length, depth; /* `depth` is a multiple of 16. */
+  int64_t dtype;                                         /* Of the keys and values. */
+  jq_buffer queries;      /* float32 [batch, tokens, heads, depth], scaled. */
+  jq_buffer keys, values; /* [batch, kv_heads, length, depth]. */
+  jq_buffer mask;         /* bool [batch, tokens, length]. */
+  float* y;               /* Shaped as the queries. */
 } jq_attention;
 
 JQ_EXPORT const char* jq_attend(const jq_attention* attention);

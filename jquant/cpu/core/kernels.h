@@ -16,12 +16,12 @@ constexpr int kRowStep = 4;      // Rounded rows are padded to a multiple of thi
 constexpr int kExactRows = 192;  // The most rows of a tile with float activations.
 
 // The kinds and widths of code that have kernels.
-#define JQ_FORMATS(X)                                                                 \
-  X(JQ_INT, 2)                                                                        \
-  X(JQ_INT, 3)                                                                        \
-  X(JQ_INT, 4)                                                                        \
-  X(JQ_INT, 5) X(JQ_INT, 6) X(JQ_INT, 8) X(JQ_TABLE, 4) X(JQ_FLOAT, 6) X(JQ_FLOAT, 8) \
-      X(JQ_FLOAT, 12)
+#define JQ_FORMATS(X) \
+  X(JQ_INT, 2)        \
+  X(JQ_INT, 3)        \
+  X(JQ_INT, 4)        \
+  X(JQ_INT, 5)        \
+  X(JQ_INT, 6) X(JQ_INT, 8) X(JQ_TABLE, 4) X(JQ_FLOAT, 6) X(JQ_FLOAT, 8) X(JQ_FLOAT, 12)
 
 constexpr int64_t kDtypeBytes[JQ_DTYPES] = {4, 2, 2, 1, 1, 1, 1};
 
