@@ -83,7 +83,7 @@ def _search_symmetric(tiles: Tiles, low: jax.Array, high: jax.Array, textbook: R
         peak = jnp.abs(peak)
     else:
         # Errors in the larger weights cost a model more.
-        emphasis = jnp.abs(_ratio(tiles.weights, peak))
+        emphasis = jnp.sqrt(jnp.abs(_ratio(tiles.weights, peak)))
         tiles = dataclasses.replace(tiles, importance=tiles.importance * emphasis)
 
     def attempt(target: jax.Array) -> tuple[jax.Array, Range]:
@@ -103,15 +103,15 @@ def _peak_targets(tiles: Tiles) -> np.ndarray:
     reach, count = _reach(tiles)
     top_gap, bottom_gap = values[-1] - values[-2], values[0] - values[1]
     if tiles.scheme.row.kind == "float":
-        return values[-1] + top_gap * np.linspace(-1, reach, 2 * count)
-    beyond = np.linspace(-0.6, reach, count)
+        return values[-1] + top_gap * np.linspace(-1, reach, count)
+    beyond = np.linspace(-0.8, reach, count)
     return np.concatenate([values[0] + bottom_gap * beyond, values[-1] + top_gap * beyond])
 
 
 def _reach(tiles: Tiles) -> tuple[float, int]:
     """By how many steps the extremes may overshoot the table, and how many tries that takes."""
     doublings = max(math.log2(len(tiles.weights)) - 5, 0)
-    return 0.6 + 0.6 * doublings, 4 + math.ceil(doublings)
+    return 0.8 + 0.6 * doublings, 8 + math.ceil(doublings)
 
 
 def _refit_scale(tiles: Tiles, scale: jax.Array, unit: jax.Array) -> tuple[jax.Array, Range]:
@@ -130,7 +130,7 @@ def _search_asymmetric(tiles: Tiles, low: jax.Array, high: jax.Array, textbook: 
     steps = limits(tiles.scheme)[1]
     reach, count = _reach(tiles)
     trims = [(0.0, 0.0), (0.0, reach), (reach, 0.0), (-0.3, 0.3), (0.3, -0.3)]
-    trims += [(trim, trim) for trim in np.linspace(0, reach, count)[1:]]
+    trims += [(trim, trim) for trim in np.linspace(0, reach, count // 2)[1:]]
 
     def attempt(trim: jax.Array) -> tuple[jax.Array, Range]:
         assert textbook.offset is not None

@@ -1,0 +1,210 @@
+// The core against plain double-precision loops, from several threads at once. It needs no Python,
+// so it runs under the sanitizers and under an emulator. Buffers have their exact sizes.
+#include <atomic>
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include "jquant.h"
+
+namespace {
+
+using Random = std::mt19937;
+std::atomic<int> passed{0}, failed{0};
+
+template <class T>
+jq_buffer buffer(const std::vector<T>& values) {
+  return {values.data(), int64_t(values.size() * sizeof(T))};
+}
+
+void expect(bool holds, const char* what, int seed) {
+  ++(holds ? passed : failed);
+  if (!holds) std::printf("FAILED: %s, seed %d\n", what, seed);
+}
+
+bool is_close(const std::vector<float>& got, const std::vector<double>& want) {
+  double error = 0, size = 0;
+  for (size_t i = 0; i < want.size(); ++i) {
+    error += (got[i] - want[i]) * (got[i] - want[i]), size += want[i] * want[i];
+  }
+  return std::sqrt(error) <= 1e-4 * std::sqrt(size);
+}
+
+// Sets one code, as jquant/layout.py describes.
+void put_code(std::vector<uint32_t>& words, const jq_spec& spec, int k, int n, uint32_t code) {
+  const int first = spec.bits >= 8 ? 8 : spec.bits >= 4 ? 4 : 2, fields = 8 / first;
+  const int quad = k % 32 / (4 * fields) * fields + k % fields, byte = k / fields % 4;
+  const int64_t panel = k / 32 * ((spec.outputs + 15) / 16) + n / 16;
+  for (int width = 8, low = 0; width > 0; width /= 2) {
+    if (!(spec.bits & width)) continue;
+    const int word = low + quad / (8 / width), shift = 8 * byte + quad % (8 / width) * width;
+    words[(panel * spec.bits + word) * 16 + n % 16] |= (code >> low & ((1 << width) - 1)) << shift;
+    low += width;
+  }
+}
+
+double value_of(const jq_spec& spec, int code) {
+  if (spec.kind == JQ_INT) return code - spec.zero_code;
+  if (spec.kind == JQ_TABLE) return spec.table[code];
+  const int m = spec.mantissa_bits, e = spec.bits - 1 - m, exponent = (code >> m) & ((1 << e) - 1);
+  const double significand = (code & ((1 << m) - 1)) / double(1 << m) + (exponent > 0);
+  return std::ldexp(code >> (spec.bits - 1) ? -significand : significand,
+                    std::max(exponent, 1) - (1 << (e - 1)) + 1);
+}
+
+jq_spec random_spec(Random& random) {
+  constexpr int kFormats[][3] = {{JQ_INT, 2, 0},   {JQ_INT, 3, 0},   {JQ_INT, 4, 0},
+                                 {JQ_INT, 5, 0},   {JQ_INT, 6, 0},   {JQ_INT, 8, 0},
+                                 {JQ_TABLE, 4, 0}, {JQ_FLOAT, 6, 2}, {JQ_FLOAT, 8, 3},
+                                 {JQ_FLOAT, 8, 2}, {JQ_FLOAT, 12, 7}};
+  const int* format = kFormats[random() % 11];
+  jq_spec spec = {};
+  spec.inputs = 1 + random() % 300, spec.outputs = 1 + random() % 400;
+  spec.kind = format[0], spec.bits = format[1], spec.mantissa_bits = format[2];
+  spec.zero_code = spec.kind == JQ_INT && random() % 2 ? 1 << (spec.bits - 1) : 0;
+  spec.byte_step = 0.25;
+  for (int i = 0; i < 16; ++i) {
+    spec.bytes[i] = random();
+    spec.table[i] = spec.kind == JQ_TABLE ? (spec.bytes[i] - 128) * 0.25f : i - spec.zero_code;
+  }
+  for (int i = 0; i < JQ_GRIDS; ++i) {
+    if (i != JQ_SCALE && random() % 3) continue;
+    const int64_t group = 16 * (1 + random() % 5), width = random() % 3 ? 1 : 1 + random() % 70;
+    spec.grids[i] = {int64_t(random() % JQ_DTYPES), random() % 4 ? group : spec.inputs, width};
+  }
+  return spec;
+}
+
+// Values of 1, 2 and 4, which every type of grid holds.
+struct Grid {
+  Grid(const jq_spec& spec, const jq_grid& tile, Random& random) : tile(tile) {
+    constexpr uint32_t kBits[JQ_DTYPES][3] = {{0x3F800000, 0x40000000, 0x40800000},
+                                              {0x3F80, 0x4000, 0x4080},
+                                              {0x3C00, 0x4000, 0x4400},
+                                              {0x38, 0x40, 0x48},
+                                              {127, 128, 129},
+                                              {1, 2, 4},
+                                              {1, 2, 4}};
+    if (!tile.inputs) return;
+    across = (spec.outputs + tile.outputs - 1) / tile.outputs;
+    powers.resize((spec.inputs + tile.inputs - 1) / tile.inputs * across);
+    const int size = tile.dtype == JQ_F32 ? 4 : tile.dtype <= JQ_F16 ? 2 : 1;
+    bytes.resize(powers.size() * size);
+    for (size_t i = 0; i < powers.size(); ++i) {
+      std::memcpy(&bytes[i * size], &kBits[tile.dtype][powers[i] = random() % 3], size);
+    }
+  }
+
+  double at(int k, int n, double absent) const {
+    return tile.inputs ? 1 << powers[k / tile.inputs * across + n / tile.outputs] : absent;
+  }
+
+  jq_grid tile;
+  int64_t across = 0;
+  std::vector<int> powers;
+  std::vector<char> bytes;
+};
+
+void check_product(int seed) {
+  Random random(seed);
+  const jq_spec spec = random_spec(random);
+  const int64_t rows = seed % 3 == 0 ? 1 : 1 + random() % (seed % 16 == 1 ? 200 : 9);
+  // Whole numbers with 127 in every block, which rounding to int8 leaves as they are.
+  std::vector<float> x(rows * spec.inputs), y(rows * spec.outputs);
+  for (size_t i = 0; i < x.size(); ++i)
+    x[i] = i % spec.inputs % 32 ? int(random() % 255) - 127 : 127;
+  std::vector<Grid> grids;
+  for (const jq_grid& tile : spec.grids) grids.emplace_back(spec, tile, random);
+
+  std::vector<uint32_t> words((spec.inputs + 31) / 32 * ((spec.outputs + 15) / 16) * 16 *
+                              spec.bits);
+  std::vector<double> want(y.size());
+  for (int k = 0; k < spec.inputs; ++k) {
+    for (int n = 0; n < spec.outputs; ++n) {
+      const int code = random() % (1 << spec.bits);
+      put_code(words, spec, k, n, code);
+      const double scale = grids[JQ_SCALE].at(k, n, 1) * grids[JQ_OUTER_SCALE].at(k, n, 1);
+      const double offset = grids[JQ_OFFSET].at(k, n, 0) * grids[JQ_OUTER_OFFSET].at(k, n, 1);
+      const double w = scale * (value_of(spec, code) - grids[JQ_ZERO].at(k, n, 0)) + offset;
+      for (int row = 0; row < rows; ++row)
+        want[row * spec.outputs + n] += x[row * spec.inputs + k] * w;
+    }
+  }
+
+  jq_product product = {&spec, buffer(words), {}, y.data(), buffer(y).bytes};
+  for (int i = 0; i < JQ_GRIDS; ++i) product.grids[i] = buffer(grids[i].bytes);
+  for (int fast : {0, 1}) {
+    expect(!jq_matmul(buffer(x), 1, rows, &product, 1, fast) && is_close(y, want), "product", seed);
+  }
+  std::vector<int32_t> members(rows);
+  for (int row = 1; row < rows; row += 2) members[row] = row % 3 - 4;
+  const bool ran = !jq_gathered_matmul(buffer(x), members.data(), rows, 1, &product, 1);
+  for (size_t i = 0; i < y.size(); ++i) {
+    if (members[i / spec.outputs]) y[i] = std::isnan(y[i]) ? want[i] : NAN;
+  }
+  expect(ran && is_close(y, want), "gathered product", seed);
+
+  product.codes.bytes -= 4;
+  expect(jq_matmul(buffer(x), 1, rows, &product, 1, 0), "refusal of short codes", seed);
+}
+
+void check_attention(int seed) {
+  Random random(seed);
+  const int heads = 1 + random() % 6, length = 1 + random() % 600, depth = 16 * (1 + random() % 5);
+  std::normal_distribution<float> normal;
+  std::vector<float> queries(heads * depth), keys(length * depth), values(keys), y(queries);
+  for (auto* array : {&queries, &keys, &values}) {
+    for (float& value : *array) value = normal(random);
+  }
+  std::vector<uint8_t> mask(length);
+  for (int t = 0; t < length; ++t) mask[t] = t == length / 2 || random() % 4;
+
+  std::vector<double> want(y.size());
+  for (int head = 0; head < heads; ++head) {
+    double total = 0;
+    for (int t = 0; t < length; ++t) {
+      double score = 0;
+      for (int d = 0; d < depth; ++d) score += queries[head * depth + d] * keys[t * depth + d];
+      const double weight = mask[t] * std::exp(score);
+      for (int d = 0; d < depth; ++d) want[head * depth + d] += weight * values[t * depth + d];
+      total += weight;
+    }
+    for (int d = 0; d < depth; ++d) want[head * depth + d] /= total;
+  }
+  const jq_attention call = {1,
+                             1,
+                             heads,
+                             1,
+                             length,
+                             depth,
+                             JQ_F32,
+                             buffer(queries),
+                             buffer(keys),
+                             buffer(values),
+                             buffer(mask),
+                             y.data()};
+  expect(!jq_attend(&call) && is_close(y, want), "attention", seed);
+}
+
+}  // namespace
+
+int main() {
+  jq_use_threads(3);
+  for (int i = 0; const char* isa = jq_isa(i); ++i) {
+    std::printf("%s\n", isa);
+    jq_use_isa(isa);
+    std::vector<std::thread> callers;
+    for (int first : {0, 1}) {
+      callers.emplace_back([first] {
+        for (int seed = first; seed < 240; seed += 2) check_product(seed);
+        for (int seed = first; seed < 16; seed += 2) check_attention(seed);
+      });
+    }
+    for (std::thread& caller : callers) caller.join();
+  }
+  std::printf("core: %d passed, %d failed\n", passed.load(), failed.load());
+  return failed > 0;
+}

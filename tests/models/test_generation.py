@@ -1,0 +1,116 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jquant
+from jquant.models import generation
+from jquant.models.sampling import make_sampler, next_token
+from tests.tiny_models import IDS, greedy, logits, save_tiny
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    reference = save_tiny(folder)
+    return jquant.load_model(folder), reference
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("mistral", {"sliding_window": 7}), ("gpt2", {}), ("llama", {"head_dim": 8})],
+)
+def test_unequal_prompts_give_each_ones_own_greedy_tokens(kind, options, tmp_path):
+    reference = save_tiny(tmp_path, kind, **options)
+    prompts = [[5], IDS[0].tolist(), IDS.ravel().tolist() * 3]
+    new = jquant.load_model(tmp_path).generate_ids(prompts, max_new_tokens=19)
+    assert new.tolist() == [greedy(reference, prompt, 19) for prompt in prompts]
+
+
+def test_a_users_own_serving_function(pair):
+    lm, reference = pair
+    step = jax.jit(lm.apply, donate_argnames="cache")
+    mask = np.arange(20) < np.array([[20], [15]])
+    first, cache = step(lm.params, IDS[:, :20], cache=(empty := lm.init_cache(2, 150)), mask=mask)
+    assert empty.layers[0][0].is_deleted()
+    np.testing.assert_allclose(first[mask], logits(reference)[:, :20][mask], atol=1e-4)
+    following, cache = step(lm.params, IDS[[0, 1], [20, 15]][:, None], cache=cache)
+    np.testing.assert_allclose(following[:, 0], logits(reference)[[0, 1], [20, 15]], atol=1e-4)
+
+
+def test_an_overfull_cache_never_passes_for_a_good_one(pair):
+    lm, _ = pair
+    _, cache = lm.apply(lm.params, IDS, lm.init_cache(2, 30))
+    with pytest.raises(ValueError, match="6 free slots"):
+        lm.apply(lm.params, IDS, cache)
+    assert np.isnan(jax.jit(lm.apply)(lm.params, IDS, cache)[0]).all()
+
+
+def test_new_lengths_and_settings_compile_nothing(pair):
+    lm, _ = pair
+    lm.generate_ids([[1, 2, 3]], 4, temperature=1.0)
+    before = generation._prefill._cache_size(), generation._decode._cache_size()
+    for length in 1, 9, 64, 65, 200:
+        lm.generate_ids(
+            [[7] * length], length % 40 + 2, [3], temperature=0.5, top_k=length, top_p=0.9
+        )
+    assert (generation._prefill._cache_size(), generation._decode._cache_size()) == before
+
+
+def test_stop_ids(pair):
+    lm, reference = pair
+    free = [greedy(reference, prompt, 8) for prompt in IDS.tolist()]
+    stops = [free[0][2], free[1][5]]
+    ends = [min(row.index(stop) for stop in stops if stop in row) for row in free]
+    want = [
+        row[:end] + [row[end]] * (max(ends) + 1 - end) for row, end in zip(free, ends, strict=True)
+    ]
+    assert lm.generate_ids(IDS, 40, stops).tolist() == want
+    assert lm.generate_ids(IDS, 0).shape == (2, 0)
+
+
+def test_a_seed_repeats_a_sample(pair):
+    lm, _ = pair
+    one, again, other = (lm.generate_ids(IDS[:1], 20, temperature=1.0, seed=s) for s in (1, 1, 2))
+    assert one.tolist() == again.tolist() != other.tolist()
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p", "odds"),
+    [
+        (1.0, None, None, [1, 4, 2, 3]),
+        (0.5, None, None, [1, 16, 4, 9]),
+        (1.0, 3, None, [0, 4, 2, 3]),
+        (1.0, 1, None, [0, 1, 0, 0]),
+        (1.0, None, 0.65, [0, 4, 0, 3]),
+        (1.0, 3, 0.75, [0, 4, 0, 3]),
+        (1.0, None, 1e-9, [0, 1, 0, 0]),
+        (0.0, None, None, [0, 1, 0, 0]),
+    ],
+)
+def test_sampled_frequencies(temperature, top_k, top_p, odds):
+    rows = jnp.log(jnp.tile(jnp.array([1.0, 4, 2, 3]), (20_000, 1)))
+    tokens = jax.jit(next_token)(rows, make_sampler(temperature, top_k, top_p, seed=0), 5)
+    frequencies, want = np.bincount(tokens, minlength=4) / len(rows), np.divide(odds, sum(odds))
+    np.testing.assert_allclose(frequencies, want, atol=0.015)
+    assert not frequencies[want == 0].any()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda lm: lm.generate_ids([[1, 96]]), "token id 96"),
+        (lambda lm: lm.logits([[-1]]), "token id -1"),
+        (lambda lm: lm.logits([[0.5]]), "integers"),
+        (lambda lm: lm.logits([1, 2]), r"\[batch, length\]"),
+        (lambda lm: lm.generate_ids([[1], []]), "none empty"),
+        (lambda lm: lm.generate_ids([[1] * 250], 7), "context of 256"),
+        (lambda lm: lm.generate_ids([[1]], -1), "max_new_tokens"),
+        (lambda lm: lm.generate_ids([[1]], top_p=0.9), "Give a temperature"),
+        (lambda lm: lm.generate_ids([[1]], temperature=-1), "temperature"),
+        (lambda lm: lm.generate("Hello"), "no tokenizer.json"),
+    ],
+)
+def test_bad_requests(pair, call, message):
+    with pytest.raises(ValueError, match=message):
+        call(pair[0])

@@ -1,0 +1,60 @@
+"""Runs the examples, and the code in the README and the docs."""
+
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+
+import jquant
+from jquant.cli import commands
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def case(path, code):
+    marks = [pytest.mark.hub] if "HuggingFaceTB/" in code else []
+    return pytest.param(path, marks=marks, id=path.name)
+
+
+@pytest.mark.parametrize(
+    "page", [case(p, code) for p in PAGES if (code := "".join(blocks(p, "python")))]
+)
+def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {"__name__": "__main__"})
+
+
+@pytest.mark.parametrize(
+    "example", [case(p, p.read_text()) for p in sorted(ROOT.glob("examples/*.py"))]
+)
+def test_an_example_runs(example, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", [example.name])
+    runpy.run_path(str(example), run_name="__main__")
+    assert capsys.readouterr().out
+
+
+def test_the_commands_shown_are_valid():
+    lines = [line for page in PAGES for code in blocks(page, "sh") for line in code.splitlines()]
+    shown = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("jquant ")]
+    assert shown
+    for name, *args in shown:
+        commands.commands[name].make_context(name, args)
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_every_format_is_documented():
+    page = (ROOT / "docs" / "formats.md").read_text()
+    assert [name for name in jquant.FORMATS if f"`{name}`" not in page] == []
