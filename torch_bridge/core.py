@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +14,7 @@ from jquant.spec import GRIDS
 from torch_bridge.arrays import numpy_dtype
 from torch_bridge.form import read_form
 
+_PARENT = os.getpid()  # OpenMP hangs in a forked child, where the core's own threads do not.
 _SLOTS = ("codes", *GRIDS)
 # A `jq_product` as words: the spec's address, then an address and a size for each slot and for y.
 _Product = ctypes.c_int64 * (1 + 2 * (len(_SLOTS) + 1))
@@ -41,11 +43,30 @@ def matmul(x: Tensor, parts: Sequence[Tensor], form: str, fast: bool) -> Tensor:
     words = [address]
     for tensor in (*map(named.get, _SLOTS), y):
         words += (0, 0) if tensor is None else (tensor.data_ptr(), tensor.nbytes)
-    rows, one = ctypes.c_int64(x.numel() // inputs), ctypes.c_int64(1)
-    x_buffer = _Buffer(x.data_ptr(), x.nbytes)
-    if error := library.core().jq_matmul(x_buffer, one, rows, _Product(*words), one, fast):
+    if error := _run(_Buffer(x.data_ptr(), x.nbytes), x.numel() // inputs, _Product(*words), fast):
         raise ValueError(f"Cannot multiply shape {tuple(x.shape)} by {form}: {error.decode()}.")
     return y
+
+
+def _run(x: _Buffer, rows: int, product: ctypes.Array, fast: bool) -> bytes | None:
+    """Runs on torch's threads, which would otherwise spin on the cores that ours need."""
+    core, one = library.core(), ctypes.c_int64(1)
+    arguments = x, one, ctypes.c_int64(rows), product, one, fast
+    if _openmp() is None or os.getpid() != _PARENT:
+        return core.jq_matmul(*arguments)
+    core.jq_borrow_threads(_openmp(), torch.get_num_threads())
+    try:
+        return core.jq_matmul(*arguments)
+    finally:
+        core.jq_borrow_threads(None, 0)
+
+
+@functools.cache
+def _openmp() -> object:
+    """What starts a parallel region in the OpenMP that torch is linked to, or None."""
+    if not hasattr(library.core(), "jq_borrow_threads"):
+        return None
+    return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 
 
 @functools.lru_cache(maxsize=1024)

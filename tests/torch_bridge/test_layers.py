@@ -1,7 +1,9 @@
 import copy
 import io
+import multiprocessing
 import pickle
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -243,6 +245,26 @@ def test_the_weight_acts_as_a_read_only_tensor():
         weight.data = torch.zeros(37, 100)
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_threads_do_not_change_the_result_and_a_forked_child_runs():
+    layer, w, _ = linear("int4", None, 512, 512, precision="fast")
+    x, threads = rows(9, 512), torch.get_num_threads()
+    layer.register_parameter("bias", None)
+    try:
+        torch.set_num_threads(1)
+        want = layer(x).numpy()
+        torch.set_num_threads(3)
+        assert relative_error(want, x.numpy() @ w) < 1e-2
+        assert np.array_equal(layer(x), want)
+        check = lambda: sys.exit(not np.array_equal(layer(x), want))  # noqa: E731
+        child = multiprocessing.get_context("fork").Process(target=check, daemon=True)
+        child.start()
+        child.join(120)
+        assert child.exitcode == 0
+    finally:
+        torch.set_num_threads(threads)
+
+
 def test_vmap():
     layer, _, _ = linear()
     x = rows(4, 2, 100)
@@ -288,7 +310,8 @@ def test_inductor_calls_the_core_and_fuses_decoding():
     first, w1, bias1 = linear("int4", None, 100, 256)
     second, w2, bias2 = linear("int4", None, 256, 128, implementation="torch")
     compiled = torch.compile(nn.Sequential(first, second), fullgraph=True)
-    with torch.no_grad():
+    # That cache does not notice a change to what a composite op does.
+    with torch.no_grad(), torch._functorch.config.patch(enable_autograd_cache=False):
         y, (code,) = run_and_get_code(compiled, rows(1, 100))
     assert error(y, (normal(1, 100) @ w1 + bias1) @ w2 + bias2) < 2e-6
     assert "torch.ops.jquant.matmul" in code
