@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -87,7 +88,7 @@ def _check_alike(a: QuantArray, b: QuantArray, axis: int) -> None:
     for (name, mine), theirs in zip(traits(a).items(), traits(b).values(), strict=True):
         if mine != theirs:
             raise ValueError(f"Cannot join {a!r} and {b!r}, which differ in their {name}.")
-    if a.order is not None and _inner_axis(a, axis) == -1 and not jnp.array_equal(a.order, b.order):
+    if a.order is not None and _inner_axis(a, axis) == -1 and (a.order != b.order).any():
         raise ValueError(f"Cannot join {a!r} and {b!r}: their inputs are permuted differently.")
 
 
@@ -104,8 +105,8 @@ def _slice(q: QuantArray, start: int, stop: int, axis: int) -> QuantArray:
         grids[name] = lax.slice_in_dim(getattr(q, name), first, first + count, axis=axis)
     if _are_seams(q, [start, stop % length], axis):
         words = q.codes.shape[axis] * _UNITS[axis] // (length + q.spec.padding[axis])
-        ends = (-(-end // _UNITS[axis]) * words for end in (start, stop))
-        codes = lax.slice_in_dim(q.codes, *ends, axis=axis)
+        first, last = (-(-end // _UNITS[axis]) * words for end in (start, stop))
+        codes = lax.slice_in_dim(q.codes, first, last, axis=axis)
     else:
         codes = _packed(q, lax.slice_in_dim(_unpacked(q), start, stop, axis=axis))
     return _resized(q, stop - start, axis, codes=codes, **grids)
@@ -117,7 +118,9 @@ def _concatenate(weights: list[QuantArray], axis: int) -> QuantArray:
     tiles = [_common_tile(weights, level, axis) for level in range(2)]
     first, *_ = weights = [_retiled(q, tiles) for q in weights]
     names = [name for name in parts(first) if name in GRIDS or axis < -2]
-    joined = {name: jnp.concatenate([getattr(q, name) for q in weights], axis) for name in names}
+    joined: dict[str, Any] = {
+        name: jnp.concatenate([getattr(q, name) for q in weights], axis) for name in names
+    }
     if axis < -2:
         return dataclasses.replace(first, **joined)
     if _are_seams(first, lengths[:-1], axis):
@@ -164,7 +167,7 @@ def _retiled(q: QuantArray, tiles: list[Tile]) -> QuantArray:
     size = matrix_size(q)
     scheme = Scheme(q.scheme.format, tiles[0], q.scheme.symmetric)
     new = with_spec(q, scheme=scheme, outer_tile=tiles[1])
-    grids = {name: part for name, part in parts(q).items() if name in GRIDS}
+    grids: dict[str, Any] = {name: part for name, part in parts(q).items() if name in GRIDS}
     for name, axis in itertools.product(list(grids), (-2, -1)):
         old, side = (tile_sizes(each.spec.tile(name), *size)[axis] for each in (q, new))
         if old != side:

@@ -20,7 +20,9 @@ from jquant import contraction, stacks
 class Box(nn.meta.AxisMetadata):
     """Stands in for a weight during one `apply`."""
 
-    dtype: Any
+    @property
+    def dtype(self) -> Any:
+        raise NotImplementedError
 
     def einsum(self, equation: str, x: jax.Array, dtype: Any) -> jax.Array:
         raise NotImplementedError
@@ -52,19 +54,19 @@ class Box(nn.meta.AxisMetadata):
 
 def interceptor(call: Callable[..., Any], args: tuple, kwargs: dict[str, Any], context: Any) -> Any:
     layer = context.module
-    name, handler = _HANDLERS.get(context.orig_method.func, (None, None))
-    box = layer.get_variable("params", name) if name and layer.scope else None
-    if (
-        handler is None
-        or not isinstance(box, Box)
-        or not contraction.is_plain(layer, promote_dtype)
+    if isinstance(layer, nn.Conv | nn.ConvLocal | nn.ConvTranspose) and (
+        box := _box(layer, "kernel")
     ):
-        if isinstance(layer, nn.Conv | nn.ConvLocal | nn.ConvTranspose) and layer.scope:
-            kernel = layer.get_variable("params", "kernel")
-            if isinstance(kernel, Box):
-                kernel.seen_in_convolution()
-        return call(*args, **kwargs)
-    return handler(layer, box, *args, **kwargs)
+        box.seen_in_convolution()
+    name, handler = _HANDLERS.get(context.orig_method.func, ("", None))
+    if handler and (box := _box(layer, name)) and contraction.is_plain(layer, promote_dtype):
+        return handler(layer, box, *args, **kwargs)
+    return call(*args, **kwargs)
+
+
+def _box(layer: nn.Module, name: str) -> Box | None:
+    value: Any = layer.get_variable("params", name) if layer.scope else None
+    return value if isinstance(value, Box) else None
 
 
 def _affine(layer: Any, box: Box, equation: str, x: jax.Array) -> jax.Array:
@@ -99,9 +101,9 @@ def _attend(layer: nn.Embed, box: Box, query: jax.Array) -> jax.Array:
     return _affine(layer, box, contraction.ATTEND, query)
 
 
-def _embed_setup(layer: nn.Embed, box: Box) -> None:
+def _embed_setup(layer: Any, box: Box) -> None:
     """`setup` would decode the whole table. This instance decodes it only if someone asks."""
-    object.__setattr__(layer, "__class__", _with_lazy_table(type(layer)))
+    object.__setattr__(layer, "__class__", _with_lazy_table(layer.__class__))
 
 
 @functools.cache

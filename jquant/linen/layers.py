@@ -41,9 +41,9 @@ def dense_each(group: Sequence[QuantDense], inputs: jax.Array) -> list[jax.Array
     """Applies layers with the same settings to one input, in a single kernel."""
     first = group[0]
     weights = [layer._weights(jnp.shape(inputs)[-1]) for layer in group]
-    inputs, _, _ = first.promote_dtype(inputs, None, None, dtype=first.dtype, inexact=False)
-    options = dict(implementation=first.implementation, precision=first.precision)
-    return layers.affine(inputs, weights, dtype=first.dtype, **options)
+    x: Any = first.promote_dtype(inputs, None, None, dtype=first.dtype, inexact=False)[0]
+    options: dict[str, Any] = dict(implementation=first.implementation, precision=first.precision)
+    return layers.affine(x, weights, dtype=first.dtype, **options)
 
 
 class QuantEmbed(nn.Embed):
@@ -64,7 +64,7 @@ class QuantEmbed(nn.Embed):
             self._table()
 
     @property
-    def embedding(self) -> QuantArray:  # type: ignore[override]
+    def embedding(self) -> QuantArray:
         """The packed table."""
         return self._table()
 

@@ -43,7 +43,7 @@ class _Probe(Box):
         return self.value.shape
 
     @property
-    def dtype(self) -> Any:  # type: ignore[override]
+    def dtype(self) -> Any:
         return self.value.dtype
 
     def unbox(self) -> Any:
@@ -102,7 +102,7 @@ def survey(
             for (path, use), value in zip(uses.items(), values, strict=True)
         }
         probed = {**variables, "params": traverse_util.unflatten_dict(params | probes)}
-        options = dict(rngs=jax.random.key(0), mutable=nn.DenyList("params")) | kwargs
+        options = {"rngs": jax.random.key(0), "mutable": nn.DenyList("params"), **kwargs}
         with nn.intercept_methods(interceptor):
             module.apply(probed, *_concrete(args), **options)
 

@@ -41,7 +41,7 @@ class Weight(Box):
         return self.plan.shape
 
     @property
-    def dtype(self) -> Any:  # type: ignore[override]
+    def dtype(self) -> Any:
         return stacks.abstract(self.value).dtype
 
     def unbox(self) -> jax.Array:

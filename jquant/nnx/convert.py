@@ -86,7 +86,8 @@ def _variable(uses: list[_Use], q: QuantArray) -> Converted:
     metadata = variable.get_metadata() | {"layer_shape": site.view.shape, "packed_rank": len(inner)}
     if isinstance(names := metadata.get("out_sharding"), tuple) and not is_packed(site.weight):
         metadata["out_sharding"] = packed_axis_names(site, names)
-    return (Converted if suited else Decoded).from_metadata(q, metadata)
+    cls: Any = Converted if suited else Decoded
+    return cls.from_metadata(q, metadata)
 
 
 def _uses(model: nnx.Module) -> Iterator[_Use]:

@@ -24,7 +24,7 @@ class Converted(Packed):
         return stacks.abstract(self.get_raw_value()).shape[: -self.packed_rank]
 
     @property
-    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+    def shape(self) -> tuple[int, ...]:
         return (
             self.decoded().shape if not self._is_packed() else self.stack_shape + self.layer_shape
         )
@@ -51,14 +51,14 @@ class Converted(Packed):
             )
         return self.get_raw_value()
 
-    @property
-    def value(self) -> jax.Array:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def value(self) -> jax.Array:
         return self.decoded()
 
     def __jax_array__(self) -> jax.Array:
         return self.decoded()
 
-    def __getitem__(self, key: Any) -> jax.Array:  # type: ignore[override]
+    def __getitem__(self, key: Any) -> jax.Array:
         return self.decoded()[key]
 
     def __getattr__(self, name: str) -> Any:
