@@ -1,6 +1,7 @@
 """`jquant convert`."""
 
 import pkgutil
+from collections.abc import Callable
 from pathlib import Path
 
 import click
@@ -31,15 +32,21 @@ TARGETS = {
 @click.option("--quant", help=f"{QUANT_HELP} By default the weights stay as they are.")
 def convert(source: str, out: Path, target: str, quant: str | None) -> None:
     """Convert SOURCE, a Hugging Face name, a folder or a file, into the checkpoint OUT."""
+    from jquant.interop.native import convert_if_foreign
+
     path = Path(source).expanduser().resolve()
     if path.exists() and out.resolve() in (path, path.parent if path.is_file() else None):
         raise ValueError(f"{out} holds the source, and is left alone. Choose another place.")
+    if not (target == "jquant" and quant is None and convert_if_foreign(source, out)):
+        _writer(target)(source, out, quant)
+    click.echo(f"Wrote {out}")
+
+
+def _writer(target: str) -> Callable[[str, Path, str | None], None]:
     try:
-        write = pkgutil.resolve_name(TARGETS[target])
+        return pkgutil.resolve_name(TARGETS[target])
     except ModuleNotFoundError as error:
         raise ValueError(
             f"--to {target} needs the package {error.name!r}, which is not installed. "
             "Install jquant with the extra that provides it, such as 'torch'."
         ) from None
-    write(source, out, quant)
-    click.echo(f"Wrote {out}")

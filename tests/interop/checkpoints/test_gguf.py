@@ -91,7 +91,7 @@ def test_split_model_gives_transformers_logits(model_type, changes, metadata, tm
         Checkpoint(tmp_path)
 
 
-@pytest.mark.parametrize("model_type", ["gemma", "phi3"])
+@pytest.mark.parametrize("model_type", ["gemma", "gemma2", "phi3"])
 def test_other_architectures_get_their_state_dict(model_type, tmp_path):
     model = helpers.tiny_model(tmp_path / "float", model_type)
     tensors, expected = (

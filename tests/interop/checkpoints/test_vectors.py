@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -42,8 +43,6 @@ def test_weight_and_logits(name):
 
 
 def _rounded_as_upstream(params):
-    import jax
-
     def decode(leaf):
         packed = isinstance(leaf, jquant.QuantArray)
         return jquant.dequantize(leaf, ml_dtypes.bfloat16).astype(np.float32) if packed else leaf
@@ -89,8 +88,12 @@ def test_gguf_blocks_read_and_write_as_ggmls(type_id):
 
 
 @pytest.mark.parametrize("name", ["gguf-k-mixed", "gptq-legacy-4bit-descact", "gptoss-mxfp4"])
-def test_imports_save_natively(name, tmp_path):
-    jquant.save(tmp_path, jquant.load(vector(name)))
+@pytest.mark.parametrize("way", ["save", "convert"])
+def test_imports_save_natively(name, way, tmp_path, capsys):
+    if way == "save":
+        jquant.save(tmp_path, jquant.load(vector(name)))
+    else:
+        assert run(capsys, "convert", vector(name), tmp_path)[0] == 0
     source, saved = Checkpoint(vector(name)), Checkpoint(tmp_path)
     assert set(saved) == set(source)
     for key, tensor in source.items():
@@ -127,12 +130,13 @@ def test_rules_for_activations_are_shown_and_saved(tmp_path, capsys):
     assert "activations" not in run(capsys, "inspect", vector("ct-w4a16-asym"))[1]
 
 
-def test_reading_needs_numpy_only():
+def test_converting_needs_numpy_only(tmp_path):
     paths = [str(vector(name)) for name in ("gguf-k-mixed", "ct-w4a16-asym", "bnb-nf4-dq")]
     program = f"""
 import sys
-from jquant.checkpoint.reader import Checkpoint
-assert all(dict(Checkpoint(path)) for path in {paths})
+from jquant.cli import commands
+for path in {paths}:
+    commands(["convert", path, {str(tmp_path)!r}], standalone_mode=False)
 print(sorted({{"jax", "torch", "gguf", "compressed_tensors"}} & set(sys.modules)))
 """
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).endswith("[]\n")
