@@ -2,7 +2,7 @@
 
     python benchmarks/torch_linear.py [--rows 1] [--size 4096]
 
-The peer is the bare op, in each float type, and its best time counts. "Cached" repeats one matrix;
+The peer is the bare op, in the float type that suits it best. "Cached" repeats one matrix;
 "streamed" goes round 16, as a model does. The target is 1.5x at one row.
 """
 
@@ -42,7 +42,7 @@ def reading(nbytes: int, copies: int) -> list[Step]:
     return [torch.ones(nbytes // 4).sum for _ in range(copies)]
 
 
-def medians(rivals: dict[str, list[Step]], turns: int = 7, calls: int = 32) -> dict[str, float]:
+def medians(rivals: dict[str, list[Step]], turns: int = 11, calls: int = 32) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(turns):
         for name, steps in rivals.items():
@@ -67,16 +67,15 @@ def main() -> None:
     for group in 32, 128:
         layer = nn.Linear(args.size, args.size, bias=False)
         torch_bridge.quantize_model(layer, f"int4-g{group}")
+        inputs = {str(t): x.to(t) for t in (torch.bfloat16, torch.float16, torch.float32)}
+        trial = medians({name: theirs(each, group, 1) for name, each in inputs.items()}, 3, 3)
+        best = min(trial, key=trial.__getitem__)
         for label, copies in ("cached", 1), ("streamed", 16):
-            dtypes = torch.bfloat16, torch.float16, torch.float32
-            rivals = {str(dtype): theirs(x.to(dtype), group, copies) for dtype in dtypes}
-            rivals |= {name: ours(layer, x, copies, name) for name in ("exact", "fast")}
+            rivals = {name: ours(layer, x, copies, name) for name in ("exact", "fast")}
             rivals["reading"] = reading(layer.weight.nbytes, copies)
-            times = medians(rivals)
-            peer, best = min((times[str(dtype)], str(dtype)) for dtype in dtypes)
-            ratios = (
-                f"{p} {times[p] * 1e6:.0f} us, {peer / times[p]:.2f}x" for p in list(rivals)[3:]
-            )
+            times = medians(rivals | {best: theirs(inputs[best], group, copies)})
+            peer = times.pop(best)
+            ratios = (f"{name} {t * 1e6:.0f} us, {peer / t:.2f}x" for name, t in times.items())
             print(f"g{group:<4}{label:9} {best} {peer * 1e6:.0f} us; {'; '.join(ratios)}")
 
 

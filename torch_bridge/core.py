@@ -64,8 +64,6 @@ def _run(x: _Buffer, rows: int, product: ctypes.Array, fast: bool) -> bytes | No
 @functools.cache
 def _openmp() -> object:
     """What starts a parallel region in the OpenMP that torch is linked to, or None."""
-    if not hasattr(library.core(), "jq_borrow_threads"):
-        return None
     return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 
 
