@@ -52,6 +52,6 @@ def parse_json(text: str | bytes) -> dict[str, Any]:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key, value in pairs:
-        if fields.setdefault(key, value) != value:
+        if value not in [fields.setdefault(key, value)]:  # By identity first, for NaN.
             raise ValueError(f"the key {key!r} is given twice, with different values. Keep one.")
     return fields

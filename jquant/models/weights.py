@@ -1,6 +1,5 @@
 """Between a checkpoint's tensors and a model's parameters."""
 
-import dataclasses
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +20,7 @@ from jquant.models.architecture import Architecture
 from jquant.models.arena import Arena
 from jquant.models.decoder import HEAD, body_of, slots_of, table_name
 from jquant.models.parts import Slot
+from jquant.pieces import split
 from jquant.quantizer.tree import quantize_layer
 from jquant.scheme import Scheme
 from jquant.spec import FLOAT_DTYPES
@@ -110,7 +110,7 @@ def _readers(
     prefix = body_of(model).NAME + "."
     stored = {name if name.startswith((prefix, HEAD)) else prefix + name: name for name in tensors}
     if model.tied and (head := stored.pop(f"{HEAD}.weight", None)):
-        stored.setdefault(f"{table_name(model)}.weight", head)
+        _check_same(tensors, stored.setdefault(f"{table_name(model)}.weight", head), head)
     shapes = {slot.name: slot.shape for slot in slots}
     readers: dict[str, Callable[[], Tensor]] = {}
     for name, key in stored.items():
@@ -126,6 +126,17 @@ def _readers(
     if missing := [name for name in shapes if name not in readers]:
         raise ValueError(f"The checkpoint lacks {missing[0]!r} ({len(missing)} missing in all).")
     return readers
+
+
+def _check_same(tensors: Mapping[str, Tensor], table: str, head: str) -> None:
+    """A tied head that is stored as well is passed over, so it must be the table."""
+    first, second = tensors[table], tensors[head]
+    floats = isinstance(first, np.ndarray) and isinstance(second, np.ndarray)
+    if floats and not np.array_equal(first, second):
+        raise ValueError(
+            f"config.json ties {head} to {table}, but the checkpoint holds different values for "
+            "them. Set tie_word_embeddings to false."
+        )
 
 
 def _piece_readers(
@@ -147,10 +158,5 @@ def _slice_outputs(name: str, tensor: Tensor, rows: slice, total: int) -> Tensor
         raise ValueError(f"{name} has shape {tensor.shape}, but config.json implies {total} rows.")
     if not isinstance(tensor, PlainTensor):
         return tensor[rows]
-    if tensor.scheme.tile[1] != 1 or tensor.outer_tile[1] not in (1, None):
-        raise ValueError(f"{name} cannot be split: its {tensor.scheme} scales span several rows.")
-    parts = {
-        key: part[rows] if key != "order" and len(part) == total else part
-        for key, part in tensor.parts.items()
-    }
-    return dataclasses.replace(tensor, shape=(rows.stop - rows.start, tensor.shape[1]), parts=parts)
+    cuts = [cut for cut in (rows.start, rows.stop) if 0 < cut < total]
+    return to_tensor(name, split(from_plain(tensor), cuts, axis=0)[rows.start > 0])
