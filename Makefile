@@ -14,7 +14,7 @@ demo: $(VENV)/installed
 	$(BIN)/jquant generate $(DEMO) --prompt "$(PROMPT)"
 
 test: $(VENV)/group-test
-	$(BIN)/pytest -q -n auto --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist loadfile $(ARGS)
 
 lint: $(VENV)/group-lint $(VENV)/group-test
 	$(BIN)/ruff check .

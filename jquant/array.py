@@ -134,15 +134,17 @@ def check(q: QuantArray) -> None:
                 "damaged it. Load it again, and cast with jax.tree.map(..., "
                 "is_leaf=lambda x: isinstance(x, jquant.QuantArray))."
             )
-        if name in GRIDS and (q.ndim < 2 or part.shape != _grid_shape(q, name)):
+        if name in GRIDS and not _fits(q, name):
             raise ValueError(
                 f"The codes {q.codes.shape} and the {name} {part.shape} of a {q.scheme} weight "
                 "do not fit together. Stack and map it along leading axes only."
             )
 
 
-def _grid_shape(q: QuantArray, name: str) -> tuple[int, ...]:
-    return (*q.codes.shape[:-2], *grid_shape(q.spec.tile(name), *matrix_size(q)))
+def _fits(q: QuantArray, grid: str) -> bool:
+    if q.ndim < 2 or min(size := matrix_size(q)) < 1:
+        return False
+    return getattr(q, grid).shape == (*q.codes.shape[:-2], *grid_shape(q.spec.tile(grid), *size))
 
 
 def to_plain(q: QuantArray) -> PlainTensor:

@@ -68,7 +68,7 @@ def test_rules_with_no_effect():
     layers = [Layer("mlp.up_proj", "linear"), Layer("mlp.down_proj", "linear")]
     with pytest.raises(ValueError, match=r"'\*.up_prj' matches no.*Did you mean 'mlp.up_proj'"):
         assign(config(("*.up_prj", "int4")), layers)
-    with pytest.warns(UserWarning, match="earlier rules take its layers"):
+    with pytest.warns(UserWarning, match="take its layers. Move it up"):
         assign(config(("*", "int4"), ("*.up_proj", "int8")), layers)
 
 

@@ -162,6 +162,7 @@ def test_an_older_style_of_config(tmp_path):
         ({"hidden_size": "64"}, "hidden_size must be a positive integer"),
         ({"num_key_value_heads": 3}, "does not divide"),
         ({"intermediate_size": 81}, r"gate_proj.weight: .*\(80, 64\).*\(81, 64\)"),
+        ({"tie_word_embeddings": True}, "holds different values"),
         ({"num_hidden_layers": 3}, "lacks 'model.layers.2"),
         ({"num_hidden_layers": 1}, "has 'model.layers.1"),
     ],
