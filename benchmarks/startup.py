@@ -26,7 +26,10 @@ PROGRAMS = {
     "import": "import jax, flax; print()",
     "idle JAX": "import jax, flax.linen; jax.jit(lambda x: x @ x)(jax.numpy.eye(8)); print()",
     "load": "import jquant; jquant.load_model({folder!r}); print()",
-    "first token": "from jquant.cli import main; main(['generate', {folder!r}, '-p', {prompt!r}, '-n', '64'])",
+    "first token": """
+from jquant.cli import main
+main(["generate", {folder!r}, "--prompt", {prompt!r}, "--max-new-tokens", "64"])
+""",
     "llama.cpp first token": """
 import llama_cpp
 model = llama_cpp.Llama({gguf!r}, verbose=False)

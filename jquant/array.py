@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jquant.checkpoint.plain import PlainTensor
 from jquant.layout import padded_size
 from jquant.scheme import Scheme, grid_shape
-from jquant.spec import FLOAT_DTYPES, GRID_DTYPES, GRIDS, PARTS, Spec
+from jquant.spec import FLOAT_DTYPES, GRIDS, PART_DTYPES, PARTS, Spec
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -127,8 +127,7 @@ def check(q: QuantArray) -> None:
             f"Expected a QuantArray, not {type(q).__name__}. Pack it with jquant.quantize."
         )
     for name, part in parts(q).items():
-        dtypes = {"codes": [np.uint32], "order": [np.int32]}.get(name, GRID_DTYPES)
-        if part.dtype not in dtypes:
+        if part.dtype not in PART_DTYPES[name]:
             raise ValueError(
                 f"The {name} of a QuantArray became {part.dtype}: a cast of the whole tree has "
                 "damaged it. Load it again, and cast with jax.tree.map(..., "

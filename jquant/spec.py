@@ -23,6 +23,8 @@ GRID_DTYPES = (
     *FLOAT_DTYPES,
     *map(np.dtype, (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu, np.int8, np.uint8)),
 )
+PART_DTYPES: dict[str, tuple[np.dtype, ...]] = dict.fromkeys(GRIDS, GRID_DTYPES)
+PART_DTYPES |= {"codes": (np.dtype(np.uint32),), "order": (np.dtype(np.int32),)}
 
 
 class Spec(NamedTuple):

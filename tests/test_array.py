@@ -74,7 +74,7 @@ def test_flax_serialization_uses_the_file_layout():
     data = flax.serialization.to_bytes({"w": q})
     restored = flax.serialization.from_bytes({"w": blank}, data)
     np.testing.assert_array_equal(jquant.dequantize(restored["w"]), w)
-    with pytest.raises(ValueError, match="target is QuantArray.fp6"):
+    with pytest.raises(ValueError, match=r"target is QuantArray.fp6"):
         flax.serialization.from_bytes({"w": random_weight("fp6", 40, 5)[0]}, data)
 
 

@@ -54,7 +54,7 @@ def test_linen_layers_under_scan_and_remat(dtype, tolerance):
 
 def test_float_parameters_are_refused_until_they_are_quantized():
     floats = Tied(nn.Dense, nn.Embed).init(KEY, IDS)
-    with pytest.raises(ValueError, match="table: .*jquant.quantize_tree"):
+    with pytest.raises(ValueError, match=r"table: .*jquant.quantize_tree"):
         Tied().apply(floats, IDS)
     packed = jquant.quantize_tree(floats, "int8")
     assert (
@@ -122,7 +122,7 @@ def test_an_nnx_model_saves_and_loads(tmp_path):
     model = Net(seed=1)
     jquant.save(tmp_path / "net", model)
     np.testing.assert_array_equal(jquant.load(tmp_path / "net", like=Net())(IDS), model(IDS))
-    with pytest.raises(ValueError, match="layer.kernel is nf4.* but not packed"):
+    with pytest.raises(ValueError, match=r"layer.kernel is nf4.* but not packed"):
         jquant.load(tmp_path / "net", like=Net(linear=nnx.Linear))
 
 
@@ -134,7 +134,7 @@ def test_summary_shows_what_was_quantized_skipped_and_saved():
     assert [line.split() for line in lines[1:4]] == [
         ["a", "64x32", "int4-g32-sym", "4.50", "1.2", "kB"],
         ["b", "64x32", "float32", "32.00", "8.2", "kB", "skipped"],
-        ["c", "64x32", "int4-g32-sym", *"tied to a, and follows its rule".split()],
+        ["c", "64x32", "int4-g32-sym", *["tied", "to", "a,", "and", "follows", "its", "rule"]],
     ]
     assert "4,128 weights in 9.5 kB" in lines[-1]
     assert "not fused" in jquant.summary(jquant.quantize_tree(tree, "int4-g24"))

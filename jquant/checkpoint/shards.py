@@ -65,7 +65,8 @@ def _scan_index(folder: Path) -> tuple[dict[str, Entry], dict[str, str]]:
     homes = read_json(folder / INDEX).get("weight_map")
     if not isinstance(homes, dict) or not all(isinstance(file, str) for file in homes.values()):
         raise ValueError(f"{folder / INDEX} has no 'weight_map' from tensors to files.")
-    shards, metadata = {}, {}
+    shards: dict[str, dict[str, Entry]] = {}
+    metadata: dict[str, str] = {}
     for file in sorted(set(homes.values())):
         if Path(file).name != file or file in ("", ".."):
             raise ValueError(f"{folder / INDEX} names {file!r}, which is outside its folder.")

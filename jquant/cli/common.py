@@ -59,7 +59,7 @@ def _keep_compiled_programs() -> None:
     """Turns on JAX's persistent cache, unless the user has set it up or its folder is read-only."""
     import jax
 
-    if jax.config.jax_compilation_cache_dir is not None:
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jquant"

@@ -51,7 +51,7 @@ class Part(nn.Module):
         return [next(fused) if isinstance(layer, QuantDense) else layer(x) for layer in layers]
 
     def embedding(self, name: str, rows: int) -> nn.Embed:
-        options = dict(features=self.model.width, dtype=self.settings.dtype, name=name)
+        options: Any = dict(features=self.model.width, dtype=self.settings.dtype, name=name)
         if is_packed(self.get_variable("params", name)["embedding"]):
             return QuantEmbed(rows, **options, **self._kernel_options())
         return nn.Embed(rows, **options)
@@ -66,8 +66,8 @@ class Part(nn.Module):
         return _apply(block, self.get_variable("params", name), *args)
 
     def _dense(self, name: str, features: int) -> nn.Dense:
-        params = self.get_variable("params", name)
-        options = dict(use_bias="bias" in params, dtype=self.settings.dtype, name=name)
+        params: Mapping[str, Any] = self.get_variable("params", name)
+        options: Any = dict(use_bias="bias" in params, dtype=self.settings.dtype, name=name)
         if is_packed(params["kernel"]):
             return QuantDense(features, **options, **self._kernel_options())
         return nn.Dense(features, **options, precision="highest")

@@ -91,7 +91,11 @@ def _to_param(slot: Slot, tensor: Tensor, scheme: Scheme | None, dtype: np.dtype
     if scheme is not None:
         weight = quantize_layer(slot.name, weight, scheme, axis=-2 if slot.role == "conv1d" else -1)
     weight = weight.T if slot.role == "linear" else weight
-    return weight.astype(dtype) if is_packed(weight) else jax.device_put(weight.astype(dtype, "C"))
+    return (
+        weight.astype(dtype)
+        if is_packed(weight)
+        else jax.device_put(np.asarray(weight, dtype, "C"))
+    )
 
 
 def _check(slot: Slot, weight: Any) -> None:
@@ -130,7 +134,8 @@ def _readers(
 
 def _check_same(tensors: Mapping[str, Tensor], table: str, head: str) -> None:
     """A tied head that is stored as well is passed over, so it must be the table."""
-    first, second = tensors[table], tensors[head]
+    first: Any = tensors[table]
+    second: Any = tensors[head]
     floats = isinstance(first, np.ndarray) and isinstance(second, np.ndarray)
     if floats and not np.array_equal(first, second):
         raise ValueError(

@@ -52,7 +52,8 @@ def differentiable(kernel: Callable[..., Any], definition: Callable[..., Any]) -
         varying = {i: d for i, d in enumerate(changes) if not isinstance(d, SymbolicZero)}
 
         def of_varying(values: dict[int, Any]) -> Any:
-            return definition(*structure.unflatten(values.get(*pair) for pair in enumerate(leaves)))
+            merged = [values.get(i, leaf) for i, leaf in enumerate(leaves)]
+            return definition(*jax.tree.unflatten(structure, merged))
 
         # The checkpoint makes a backward pass decode again, where it would keep the float weight.
         values = {i: leaves[i] for i in varying}

@@ -170,7 +170,7 @@ def _best(
         return (jnp.where(better, error, best[0]), _where(better, fit, best[1])), None
 
     first = jnp.full_like(start.scale, jnp.inf), start
-    return lax.scan(keep_better, first, tries.astype(np.float32))[0][1]
+    return lax.scan(keep_better, first, jnp.asarray(tries, jnp.float32))[0][1]
 
 
 def _where(condition: jax.Array, chosen: Range, other: Range) -> Range:

@@ -63,7 +63,7 @@ def test_shards(tmp_path, monkeypatch):
     jquant.save(folder, tree)
     assert_same(jquant.load(folder), tree)
     (folder / "model-00002-of-00003.safetensors").unlink()
-    with pytest.raises(OSError, match="00002-of-00003.safetensors does not exist"):
+    with pytest.raises(OSError, match=r"00002-of-00003.safetensors does not exist"):
         jquant.load(folder)
     (folder / shards.INDEX).write_text(json.dumps({"weight_map": {"a": "../x.safetensors"}}))
     with pytest.raises(ValueError, match="outside its folder"):
@@ -171,6 +171,6 @@ write_checkpoint({str(saved)!r}, [("w", numpy.ones(10_000))])
 
 
 def test_names_that_collide_are_refused(tmp_path):
-    with pytest.raises(ValueError, match="'a.b'"):
+    with pytest.raises(ValueError, match=r"'a.b'"):
         jquant.save(tmp_path / "model", {"a.b": normal(2), "a": {"b": normal(3)}})
     assert not list(tmp_path.iterdir())

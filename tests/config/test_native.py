@@ -68,7 +68,7 @@ def test_rules_with_no_effect():
     layers = [Layer("mlp.up_proj", "linear"), Layer("mlp.down_proj", "linear")]
     with pytest.raises(ValueError, match=r"'\*.up_prj' matches no.*Did you mean 'mlp.up_proj'"):
         assign(config(("*.up_prj", "int4")), layers)
-    with pytest.warns(UserWarning, match="take its layers. Move it up"):
+    with pytest.warns(UserWarning, match=r"take its layers. Move it up"):
         assign(config(("*", "int4"), ("*.up_proj", "int8")), layers)
 
 
@@ -84,11 +84,11 @@ def test_a_tied_head_follows_the_embedding():
 
 def test_a_rule_cannot_split_a_scanned_stack():
     tree = {"params": {"layers": {"up": {"kernel": normal(3, 32, 16)}}}}
-    with pytest.raises(ValueError, match="would split layers.up"):
+    with pytest.raises(ValueError, match=r"would split layers.up"):
         jquant.quantize_tree(tree, config(("*.layers.0.*", None), ("*", "int4")))
 
 
 def test_a_bad_weight_is_named():
     tree = {"params": {"block_2": {"up": {"kernel": normal(32, 16) * float("inf")}}}}
-    with pytest.raises(ValueError, match="block_2.up: .*inf"):
+    with pytest.raises(ValueError, match=r"block_2.up: .*inf"):
         jquant.quantize_tree(tree, "int4")
