@@ -40,9 +40,8 @@ def main() -> None:
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     torch_bridge.quantize_model(model, args.quant)
     added, jax = megabytes("VmHWM") - before, before - without_jax
-    print(
-        f"largest tensor {largest:.0f} MB; resident {before:.0f} MB, then {megabytes('VmRSS'):.0f} MB"
-    )
+    after = megabytes("VmRSS")
+    print(f"largest tensor {largest:.0f} MB; resident {before:.0f} MB, then {after:.0f} MB")
     print(f"the conversion adds {added:.0f} MB to the peak: {added / largest:.2f}x")
     print(f"with {jax:.0f} MB for importing JAX: {(added + jax) / largest:.2f}x")
 
