@@ -78,7 +78,7 @@ class NnxBlock(nnx.Module):
 class NnxTransformer(nnx.Module):
     def __init__(self, size: Size, rngs: nnx.Rngs) -> None:
         self.embed = nnx.Embed(size.vocabulary, size.width, rngs=rngs)
-        self.layers = nnx.vmap(lambda rngs: NnxBlock(size, rngs))(rngs.fork(split=size.depth))
+        self.layers = nnx.vmap(lambda rngs: NnxBlock(size, rngs))(rngs.split(size.depth))
         self.mixer = NnxMixer(size.width, rngs)
         self.norm = nnx.RMSNorm(size.width, rngs=rngs)
 

@@ -88,7 +88,7 @@ def _check_alike(a: QuantArray, b: QuantArray, axis: int) -> None:
     for (name, mine), theirs in zip(traits(a).items(), traits(b).values(), strict=True):
         if mine != theirs:
             raise ValueError(f"Cannot join {a!r} and {b!r}, which differ in their {name}.")
-    if a.order is not None and _inner_axis(a, axis) == -1 and (a.order != b.order).any():
+    if a.order is not None and _inner_axis(a, axis) == -1 and jnp.any(a.order != b.order):
         raise ValueError(f"Cannot join {a!r} and {b!r}: their inputs are permuted differently.")
 
 

@@ -74,8 +74,10 @@ def _report_idle(rule: Rule, layers: Sequence[Layer]) -> None:
     )
     if any(map(rule.matches, spellings)):
         if not rule.is_catch_all:
-            way = "up" if rule.syntax == "glob" else "down"
-            _warn(f"The rule {rule.match!r} has no effect: others take its layers. Move it {way}.")
+            # In a Paddle config, the last match wins.
+            others, way = ("other", "down") if rule.syntax == "regex" else ("earlier", "up")
+            cause = f"{others} rules take its layers. Move it {way}."
+            _warn(f"The rule {rule.match!r} has no effect: {cause}")
         return
     kinds = "linear layer or embedding" if "embedding" in rule.kinds else "linear layer"
     message = f"The rule {rule.match!r} matches no {kinds}.{suggest(rule.match, names)}"

@@ -63,8 +63,8 @@ def test_results_save_and_load(transformer, tmp_path):
         orbax.wait_until_finished()
         from_orbax = orbax.restore(tmp_path / "orbax", blank)
     ours = jquant.load(tmp_path / "ours", like=nnx.merge(definition, blank))
-    data = flax.serialization.to_bytes(nnx.to_pure_dict(nnx.pure(state)))
-    pure = flax.serialization.from_bytes(nnx.to_pure_dict(nnx.pure(blank)), data)
+    data = flax.serialization.to_bytes(nnx.to_pure_dict(nnx.as_pure(state)))
+    pure = flax.serialization.from_bytes(nnx.to_pure_dict(nnx.as_pure(blank)), data)
     nnx.replace_by_pure_dict(blank, pure)
     again = quantize_model(transformer, SCHEME)
     for loaded in ours, nnx.merge(definition, from_orbax), nnx.merge(definition, blank), again:
