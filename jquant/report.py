@@ -10,6 +10,7 @@ from flax import nnx
 
 from jquant import trees
 from jquant.array import QuantArray, is_packed, with_spec
+from jquant.config.rules import canonical
 from jquant.errors import printable
 from jquant.ops import backends
 
@@ -47,6 +48,9 @@ def rows(tree_or_model: Any) -> list[Row]:
     ties = getattr(tree_or_model, "_ties", None)
     tree = trees.as_tree(tree_or_model) if ties is None else tree_or_model.params
     arrays = [(keys, leaf) for keys, leaf in trees.flatten(tree)[0] if hasattr(leaf, "shape")]
+    if ties is not None:
+        # A language model's blocks are numbered as in its checkpoint.
+        arrays = [((top, *map(canonical, rest[:1]), *rest[1:]), w) for (top, *rest), w in arrays]
     if isinstance(tree_or_model, nnx.Module):
         ties = _shared_variables(tree_or_model)
     table = rows_of([(name_of(keys), leaf) for keys, leaf in arrays], ties or {})

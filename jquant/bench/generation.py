@@ -11,7 +11,7 @@ STEPS = LONGEST_RUN
 
 
 def prompts(batch: int, length: int) -> np.ndarray:
-    return np.random.default_rng(0).integers(0, 100, (batch, length), dtype=np.int32)
+    return np.random.default_rng(0).integers(0, 64, (batch, length), dtype=np.int32)
 
 
 def prefill(lm: LanguageModel, batch: int, length: int) -> Contender:

@@ -26,6 +26,24 @@ class Range(NamedTuple):
     offset: jax.Array | None = None
 
 
+class _Search(NamedTuple):
+    """How to search a group of 32.
+
+    Attributes:
+        emphasis: A weight's error counts by its size to this power, as large ones matter more.
+        reach: How many steps short of the table's end, or past it, the peak may be put.
+        tries: For each end.
+    """
+
+    emphasis: float
+    reach: float
+    tries: int
+
+
+# Integers and tables have the settings of least KL divergence on WikiText, with SmolLM2-135M.
+_SEARCHES = {"int": _Search(0.5, 0.8, 8), "table": _Search(1, 0.6, 4), "float": _Search(0, 0.8, 8)}
+
+
 @dataclasses.dataclass(frozen=True)
 class Tiles:
     """Finite float32 weights to be fitted.
@@ -79,12 +97,9 @@ def _covering_range(low: jax.Array, high: jax.Array, scheme: Scheme) -> Range:
 
 def _search_symmetric(tiles: Tiles, low: jax.Array, high: jax.Array, textbook: Range) -> Range:
     peak = jnp.where(high >= -low, high, low)
-    if tiles.scheme.row.kind == "float":
-        peak = jnp.abs(peak)
-    else:
-        # Errors in the larger weights cost a model more.
-        emphasis = jnp.sqrt(jnp.abs(_ratio(tiles.weights, peak)))
-        tiles = dataclasses.replace(tiles, importance=tiles.importance * emphasis)
+    peak = jnp.abs(peak) if tiles.scheme.row.kind == "float" else peak
+    emphasis = jnp.abs(_ratio(tiles.weights, peak)) ** _SEARCHES[tiles.scheme.row.kind].emphasis
+    tiles = dataclasses.replace(tiles, importance=tiles.importance * emphasis)
 
     def attempt(target: jax.Array) -> tuple[jax.Array, Range]:
         scale = jnp.where(target == 0, textbook.scale, _storable(peak / target, tiles.scheme))
@@ -104,14 +119,15 @@ def _peak_targets(tiles: Tiles) -> np.ndarray:
     top_gap, bottom_gap = values[-1] - values[-2], values[0] - values[1]
     if tiles.scheme.row.kind == "float":
         return values[-1] + top_gap * np.linspace(-1, reach, count)
-    beyond = np.linspace(-0.8, reach, count)
+    beyond = np.linspace(-_SEARCHES[tiles.scheme.row.kind].reach, reach, count)
     return np.concatenate([values[0] + bottom_gap * beyond, values[-1] + top_gap * beyond])
 
 
 def _reach(tiles: Tiles) -> tuple[float, int]:
     """By how many steps the extremes may overshoot the table, and how many tries that takes."""
     doublings = max(math.log2(len(tiles.weights)) - 5, 0)
-    return 0.8 + 0.6 * doublings, 8 + math.ceil(doublings)
+    search = _SEARCHES[tiles.scheme.row.kind]
+    return search.reach + 0.6 * doublings, search.tries + math.ceil(doublings)
 
 
 def _refit_scale(tiles: Tiles, scale: jax.Array, unit: jax.Array) -> tuple[jax.Array, Range]:

@@ -8,23 +8,14 @@ import jquant
 from jquant.array import to_plain
 from tests.reference import TABLES, decode, normal, read_codes, relative_error
 
-FORMATS = [
-    "int2",
-    "int3",
-    "int4",
-    "int5",
-    "int6",
-    "int8",
-    "nf4",
-    "fp4",
-    "fp6",
-    "fp8",
-    "fp8_e5m2",
-    "fp12",
-    "mxfp4",
-    "nvfp4",
+SCHEMES = [
+    *jquant.FORMATS,
+    "int2-asym",
+    "int4-g64-asym",
+    "int8-channel-asym",
+    "int4-b16x8",
+    "fp8-tensor",
 ]
-SCHEMES = [*FORMATS, "int2-asym", "int4-g64-asym", "int8-channel-asym", "int4-b16x8", "fp8-tensor"]
 # One of each kind of table and of scale.
 KINDS = ["int4", "int8-asym", "nf4", "fp8", "mxfp4", "nvfp4"]
 
