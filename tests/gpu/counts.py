@@ -36,10 +36,5 @@ def per_weight(scheme, dtype):
 
 if __name__ == "__main__":
     for name in DISTINCT:
-        columns = (
-            (128, jnp.bfloat16),
-            (jquant.FORMATS[name].group, jnp.bfloat16),
-            (128, jnp.float16),
-        )
-        found = [f"{per_weight(f'{name}-g{group}', dtype):.2f}" for group, dtype in columns]
+        found = [f"{per_weight(f'{name}-g{group}', jnp.bfloat16):.2f}" for group in (128, 32)]
         print(f"| `{name}` | {' | '.join(found)} |", flush=True)

@@ -54,9 +54,8 @@ def test_wgmma_takes_its_registers_in_the_order_that_mma_does():
             tiled = tiled.reshape(*tiled.shape[:lead], *sides).transpose(
                 *range(lead), *axes[::2], *axes[1::2]
             )
-        return np.moveaxis(tiled, [*layout.warp_dims, *layout.lane_dims], [0, 1, 2]).reshape(
-            128, -1
-        )
+        threads = [dim for dim in (*layout.warp_dims, *layout.lane_dims) if isinstance(dim, int)]
+        return np.moveaxis(tiled, threads, [0, 1, 2]).reshape(128, -1)
 
     for layout in Layout.MMA_LHS(BF16), Layout.MMA_ACC(BF16):
         np.testing.assert_array_equal(places(layout, (128, 64)), places(Layout.WGMMA, (128, 64)))
