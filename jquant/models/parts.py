@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jquant.array import is_packed
@@ -37,6 +38,13 @@ class Settings:
     implementation: str
 
 
+class _FloatEmbed(nn.Embed):
+    """Casts the rows that it takes, where `nn.Embed` would cast the table."""
+
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        return jnp.take(self.embedding, inputs, axis=0).astype(self.dtype)
+
+
 class Part(nn.Module):
     """A module that makes its layers to suit the parameters it is applied to."""
 
@@ -54,7 +62,7 @@ class Part(nn.Module):
         options: Any = dict(features=self.model.width, dtype=self.settings.dtype, name=name)
         if is_packed(self.get_variable("params", name)["embedding"]):
             return QuantEmbed(rows, **options, **self._kernel_options())
-        return nn.Embed(rows, **options)
+        return _FloatEmbed(rows, **options)
 
     def head(self, x: jax.Array, table: nn.Embed) -> jax.Array:
         if self.model.tied:

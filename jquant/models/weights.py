@@ -58,7 +58,10 @@ def read_params(
 
     def read(slot: Slot) -> Any:
         scheme = schemes.get(_layer(slot)) if slot.role in _KINDS else None
-        param = jax.tree.map(arena.place, _to_param(slot, readers[slot.name](), scheme, dtype))
+        param = _to_param(slot, readers[slot.name](), scheme)
+        param = jax.tree.map(
+            arena.place, _cast(param, dtype, slot.role == "embedding" and not model.tied)
+        )
         if progress is not None:
             progress(_layer(slot), int(np.prod(slot.shape)), total)
         return param
@@ -84,18 +87,21 @@ def _keys(slot: Slot) -> tuple[str, ...]:
     return *modules, _LEAVES.get(slot.role, slot.role)
 
 
-def _to_param(slot: Slot, tensor: Tensor, scheme: Scheme | None, dtype: np.dtype) -> Any:
+def _to_param(slot: Slot, tensor: Tensor, scheme: Scheme | None) -> Any:
     with naming(slot.name):
         weight = from_plain(tensor) if isinstance(tensor, PlainTensor) else tensor
         _check(slot, weight)
     if scheme is not None:
         weight = quantize_layer(slot.name, weight, scheme, axis=-2 if slot.role == "conv1d" else -1)
-    weight = weight.T if slot.role == "linear" else weight
-    return (
-        weight.astype(dtype)
-        if is_packed(weight)
-        else jax.device_put(np.asarray(weight, dtype, "C"))
-    )
+    return weight.T if slot.role == "linear" else weight
+
+
+def _cast(param: Any, dtype: np.dtype, only_looked_up: bool) -> Any:
+    """A float table that no product reads stays narrow, as only its chosen rows need widening."""
+    if is_packed(param):
+        return param.astype(dtype)
+    narrow = only_looked_up and param.dtype.itemsize < dtype.itemsize
+    return jax.device_put(np.asarray(param, param.dtype if narrow else dtype, "C"))
 
 
 def _check(slot: Slot, weight: Any) -> None:

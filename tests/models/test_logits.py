@@ -139,6 +139,14 @@ def test_fused_and_split_files_both_load(tmp_path):
     np.testing.assert_array_equal(jquant.load_model(tmp_path, "int4").logits(IDS), split)
 
 
+def test_a_float_table_that_is_only_looked_up_is_not_widened(tmp_path):
+    save_tiny(tmp_path).bfloat16().save_pretrained(tmp_path)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    lm = jquant.load_model(tmp_path)
+    assert lm.params["model"]["embed_tokens"]["embedding"].dtype == jnp.bfloat16
+    np.testing.assert_allclose(lm.logits(IDS), logits(reference), atol=1e-4)
+
+
 def test_an_older_style_of_config(tmp_path):
     reference = save_tiny(tmp_path, **MODELS["linear"][1])
     scaling = {"type": "linear", "factor": 3.0}
