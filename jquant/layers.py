@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jquant.array import QuantArray, check, is_packed
+from jquant.array import QuantArray, check, is_packed, matrix_size
 from jquant.errors import naming
 from jquant.ops.decode import take
 from jquant.ops.matmul import Precision, matmul_each
+from jquant.quantizer.foreign import stored_for
 from jquant.quantizer.quantize import quantize
-from jquant.scheme import Scheme, stored
+from jquant.scheme import Scheme
 
 SchemeLike = str | Scheme | None
 
@@ -41,7 +42,9 @@ def checked(layer: str, weight: Any, scheme: SchemeLike, shape: tuple[int, int])
         check(weight)
         if weight.shape != shape:
             raise ValueError(f"the weight has shape {weight.shape}, but the layer needs {shape}.")
-        if scheme is not None and weight.scheme != stored(Scheme.parse(scheme)):
+        if scheme is not None and weight.scheme != stored_for(
+            Scheme.parse(scheme), *matrix_size(weight)
+        ):
             raise ValueError(
                 f"the weight is {weight.scheme}, but the layer declares {Scheme.parse(scheme)}. "
                 "Make them agree, or leave `scheme` out to accept any."
