@@ -35,7 +35,7 @@ class Spec(NamedTuple):
         dtype: The float type that the weight decodes to.
         transposed: Whether the weight's shape ends in [out, in], not [in, out].
         padding: The inputs and outputs added in memory. Sizes follow from it and from the codes,
-            so they stay true inside `shard_map`.
+            so they stay true for the shards of an axis that has no padding.
         outer_tile: The tile of `outer_scale` and `outer_offset`.
         layout: The order of the codes in memory; a key of `layout.LAYOUTS`.
     """

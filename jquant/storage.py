@@ -116,9 +116,9 @@ def _is_pair(pair: object) -> bool:
 
 
 def _restore(tree: Any, like: Any) -> Any:
-    saved = {trees.dotted(keys): leaf for keys, leaf in trees.flatten(tree)[0]}
+    saved = {_place(keys): leaf for keys, leaf in trees.flatten(tree)[0]}
     leaves, structure = trees.flatten(like)
-    wanted = {trees.dotted(keys): leaf for keys, leaf in leaves}
+    wanted = {_place(keys): leaf for keys, leaf in leaves}
     for name, leaf in wanted.items():
         if name not in saved:
             raise ValueError(f"the checkpoint has no {name!r}.{suggest(name, saved)}")
@@ -130,6 +130,11 @@ def _restore(tree: Any, like: Any) -> Any:
     if extra := sorted(saved.keys() - wanted.keys()):
         raise ValueError(f"the model has no place for the checkpoint's {', '.join(extra[:5])}.")
     return structure.unflatten(saved[name] for name in wanted)
+
+
+def _place(keys: trees.Keys) -> str:
+    """A leaf's name. `flatten` drops a last attribute `value`, which a file keeps as a key."""
+    return trees.dotted(keys[:-1] if keys[-1:] == ("value",) else keys)
 
 
 def _describe(leaf: Any) -> str:

@@ -21,6 +21,8 @@ from jquant.checkpoint.reader import (
 )
 from jquant.textfiles import read_json
 
+_TREE_CONFIG = {"quantization_config": QUANTIZATION_CONFIG}
+
 
 def write_checkpoint(
     path: str | os.PathLike[str],
@@ -33,8 +35,13 @@ def write_checkpoint(
 
     An older checkpoint there is replaced whole or not at all. Other files in its folder stay.
     """
-    path = Path(path)
+    path = Path(path).expanduser()
     check_destination(path)
+    if files is None and (path / CONFIG).exists() and read_json(path / CONFIG) != _TREE_CONFIG:
+        raise FileExistsError(
+            f"{path / CONFIG} describes a model, and saving a tree there would lose it. "
+            "Choose another folder, or use the model's own `save`."
+        )
     header = {"format_version": FORMAT_VERSION} | ({} if tree is None else {"tree": tree})
     metadata = {"format": "pt", "jquant": json.dumps(header, separators=(",", ":"))}
     with atomic.replacing(path) as draft:
@@ -44,14 +51,17 @@ def write_checkpoint(
             return
         draft.mkdir()
         shards.write(draft, _groups(tensors), metadata)
-        default = {CONFIG: json.dumps({"quantization_config": QUANTIZATION_CONFIG}).encode()}
-        for name, content in (files or default).items():
+        for name, content in (files or {CONFIG: json.dumps(_TREE_CONFIG).encode()}).items():
             (draft / name).write_bytes(content)
-        _keep_other_files(path, draft)
+        # Another model's tokenizer must not outlive it.
+        _keep_other_files(path, draft, outdated=() if files is None else COMPANIONS)
 
 
 def check_destination(path: Path) -> None:
     """Refuses to overwrite anything but a checkpoint that jquant wrote."""
+    path = path.expanduser()
+    if os.path.ismount(path.resolve()):
+        raise OSError(f"{path} is a mount point, which cannot be replaced. Name a folder in it.")
     if path.exists() and not (path.is_dir() and not any(path.iterdir())) and not _is_ours(path):
         raise FileExistsError(
             f"{path} exists and is not a jquant checkpoint, so it is left alone. "
@@ -64,7 +74,8 @@ def _is_ours(path: Path) -> bool:
         fields = read_json(path / CONFIG).get("quantization_config") if path.is_dir() else None
         if isinstance(fields, dict):
             return fields.get("quant_method") == "jquant"
-        return "jquant" in shards.scan(path)[1]
+        named = path.is_file() or (path / shards.SINGLE).exists() or (path / shards.INDEX).exists()
+        return named and "jquant" in shards.scan(path)[1]
     except (OSError, ValueError):
         return False
 
@@ -82,12 +93,12 @@ def _groups(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, np.ndar
         yield group
 
 
-def _keep_other_files(old: Path, draft: Path) -> None:
+def _keep_other_files(old: Path, draft: Path, outdated: Iterable[str]) -> None:
     def ours(folder: str, names: list[str]) -> set[str]:
         if Path(folder) != old:
             return set()
         weights = {file.name for file in old.glob("model-*-of-*.safetensors")}
-        return {CONFIG, shards.SINGLE, shards.INDEX, *COMPANIONS, *weights}
+        return {CONFIG, shards.SINGLE, shards.INDEX, *outdated, *weights}
 
     if old.is_dir():
         shutil.copytree(old, draft, True, ours, _link_or_copy, dirs_exist_ok=True)

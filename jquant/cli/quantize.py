@@ -18,7 +18,10 @@ def quantize(model: str, out: Path, quant: str, as_json: bool) -> None:
     from jquant.report import rows
 
     source = Path(model).expanduser().resolve()
-    if source.exists() and out.resolve() in (source, source.parent if source.is_file() else None):
+    if source.exists() and out.expanduser().resolve() in (
+        source,
+        source.parent if source.is_file() else None,
+    ):
         raise ValueError(f"{out} is the source itself, and is left alone. Choose another folder.")
     check_destination(out)
     lm = load(model, quant)

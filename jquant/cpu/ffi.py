@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ def matmul(x: jax.Array, weights: Sequence[QuantArray], fast: bool) -> list[jax.
     """The product of x [*stack, rows, in] with each weight [*stack, in, out], in one call."""
     *stack, rows, inputs = x.shape
     shapes = [jax.ShapeDtypeStruct((*stack, rows, q.shape[-1]), jnp.float32) for q in weights]
-    products = jax.ffi.ffi_call(_target("matmul"), shapes)(
+    products = _call("matmul", shapes)(
         x.astype(jnp.float32).reshape(math.prod(stack), rows, inputs),
         *(part for q in weights for part in _operands(q)),
         specs=np.concatenate([_spec(q) for q in weights]),
@@ -34,16 +35,33 @@ def gathered_matmul(x: jax.Array, q: QuantArray, members: jax.Array, fast: bool)
     """Each row of x [rows, in] times the member of q [stack, in, out] that it names."""
     result = jax.ShapeDtypeStruct((len(x), q.shape[-1]), jnp.float32)
     options = dict(specs=_spec(q), stack=np.int64(q.shape[0]), fast=fast)
-    call = jax.ffi.ffi_call(_target("gathered_matmul"), result)
+    call = _call("gathered_matmul", result)
     return call(x.astype(jnp.float32), members, *_operands(q), **options).astype(x.dtype)
 
 
 def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array) -> jax.Array:
     """See `jq_attention` in core/jquant.h."""
     result = jax.ShapeDtypeStruct(queries.shape, jnp.float32)
-    call = jax.ffi.ffi_call(_target("attend"), result, vmap_method="sequential")
+    call = _call("attend", result)
     dtype = np.int64(GRID_DTYPES.index(keys.dtype))
     return call(queries.astype(jnp.float32), keys, values, mask, dtype=dtype).astype(queries.dtype)
+
+
+def is_explicitly_sharded(*operands: Any) -> bool:
+    """Whether an operand is split over an Explicit mesh axis, which a kernel cannot follow."""
+    return any(any(jax.typeof(leaf).sharding.spec) for leaf in jax.tree.leaves(operands))
+
+
+def _call(name: str, results: Any) -> Callable[..., Any]:
+    """Inside `shard_map`, the results vary over each axis that an operand does, as XLA's would."""
+
+    def call(*operands: jax.Array, **attributes: Any) -> Any:
+        kernel = jax.ffi.ffi_call(_target(name), results, vmap_method="sequential")
+        axes = sorted(set().union(*(jax.typeof(a).manual_axis_type.varying for a in operands)))
+        outputs = kernel(*operands, **attributes)
+        return jax.lax.pcast(outputs, tuple(axes), to="varying") if axes else outputs
+
+    return call
 
 
 def _spec(q: QuantArray) -> np.ndarray:

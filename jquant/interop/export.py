@@ -71,7 +71,8 @@ def spread(tensor: PlainTensor, name: str, group: int) -> np.ndarray:
 
 def cannot_hold(target: str, tensor: PlainTensor, reason: str, nearest: str | None) -> ValueError:
     advice = (
-        f"The nearest scheme that works is {nearest}: convert the float model with '--quant {nearest}'."
+        f"The nearest scheme that works is {nearest}: convert the float model with "
+        f"'--quant {nearest}'."
         if nearest
         else "No scheme works for this layer: give it a rule whose scheme is null."
     )

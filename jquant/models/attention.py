@@ -8,6 +8,7 @@ from jax import lax
 
 from jquant.cpu import ffi, library
 from jquant.models.cache import LayerCache, write
+from jquant.models.parts import Settings
 
 
 class View(NamedTuple):
@@ -38,7 +39,12 @@ def view_of(real: jax.Array, start: jax.Array, tokens: int, window: int | None) 
 
 
 def attend(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, view: View, cache: LayerCache | None
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    view: View,
+    cache: LayerCache | None,
+    settings: Settings,
 ) -> tuple[jax.Array, LayerCache | None]:
     """Takes [batch, tokens, heads, depth], the queries scaled, and gives [batch, tokens, width]."""
     keys, values = keys.swapaxes(1, 2), values.swapaxes(1, 2)
@@ -46,7 +52,8 @@ def attend(
         cache = write(cache[0], keys, view.start, 2), write(cache[1], values, view.start, 2)
         keys, values = cache
     batch, tokens, heads, depth = queries.shape
-    fused = cache is not None and depth % 16 == 0 and not library.obstacle()
+    fused = cache is not None and settings.implementation != "xla" and depth % 16 == 0
+    fused = fused and not library.obstacle() and not ffi.is_explicitly_sharded(queries, keys)
     mixed = (_fused_attention if fused else xla_attention)(queries, keys, values, view.allowed)
     return mixed.reshape(batch, tokens, heads * depth), cache
 

@@ -34,7 +34,7 @@ class Decoder(Part):
         self, ids: jax.Array, real: jax.Array, cache: Cache | None, last_only: bool = False
     ) -> tuple[jax.Array, Cache | None]:
         """Float32 logits for ids [batch, tokens], of which `real` marks all but the padding."""
-        model, tokens = self.model, ids.shape[1]
+        model, tokens, ids = self.model, ids.shape[1], jnp.where(real, ids, 0)
         start = jnp.int32(0) if cache is None else cache.filled
         real = real if cache is None else write(cache.real, real, start, axis=1)
         positions = lax.dynamic_slice_in_dim(positions_of(real), start, tokens, axis=1)
@@ -44,7 +44,8 @@ class Decoder(Part):
         caches = [None] * model.layers if cache is None else cache.layers
         x, table, layers = body(ids, positions, [views[w] for w in model.windows], caches)
         x = x[:, -1:] if last_only else x
-        # Nothing can raise under `jit`, and an overfull cache must not pass for a good one.
-        x = jnp.where(start + tokens > real.shape[1], jnp.nan, x)
+        # Nothing can raise under `jit`, and an overfull cache or context must not go unnoticed.
+        overrun = (start + tokens > real.shape[1]) | (positions.max() >= model.context)
+        x = jnp.where(overrun, jnp.nan, x)
         logits = self.head(x, table).astype(jnp.float32)
         return logits, None if cache is None else Cache(tuple(layers), real, start + tokens)

@@ -39,16 +39,26 @@ def generate(
     if count == 0:
         return
     tokens, cache = _read_prompts(decoder, params, prompts, count, sampler)
-    stops = np.zeros(decoder.model.vocabulary, bool)
-    stops[list(stop_ids)] = True
+    failed = decoder.model.vocabulary
+    stops = np.zeros(failed + 1, bool)
+    stops[[*stop_ids, failed]] = True
     on_device = jnp.asarray(stops)
-    yield (new := np.asarray(tokens)[:, None])
+    yield (new := _checked(np.asarray(tokens)[:, None], decoder))
     while (count := count - new.shape[1]) > 0 and not stops[new[:, -1]].all():
         steps = np.int32(min(run, count))
         done, tokens, cache, ids = _decode(
             decoder, params, tokens, cache, sampler, on_device, steps
         )
-        yield (new := np.asarray(ids)[:, : int(done)])
+        yield (new := _checked(np.asarray(ids)[:, : int(done)], decoder))
+
+
+def _checked(ids: np.ndarray, decoder: Decoder) -> np.ndarray:
+    if (ids == decoder.model.vocabulary).any():
+        raise ValueError(
+            "The model's logits are NaN or infinite. Either a weight is, or the model overflows "
+            f"{decoder.settings.dtype} and needs a wider dtype."
+        )
+    return ids
 
 
 def _read_prompts(

@@ -23,7 +23,7 @@ class Attention(Part):
     def __call__(self, x: jax.Array, scale: float, view: View, cache: LayerCache | None) -> Output:
         (fused,) = self.project(x, c_attn=3 * self.model.width)
         q, k, v = jnp.split(fused.reshape(*x.shape[:2], -1, self.model.depth), 3, axis=2)
-        mixed, cache = attend(q * scale, k, v, view, cache)
+        mixed, cache = attend(q * scale, k, v, view, cache, self.settings)
         return self.project(mixed, c_proj=self.model.width)[0], cache
 
 

@@ -5,7 +5,7 @@ import itertools
 import json
 import numbers
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -54,10 +54,11 @@ class LanguageModel:
             cache: From `init_cache` or an earlier call. Overfilling it gives NaN under `jit`.
             mask: Shaped as `ids`; false or zero at padding, which may be on either side.
         """
-        if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(ids)):
-            ids = self._checked_ids(np.asarray(ids))
+        real = jnp.ones(np.shape(ids), bool) if mask is None else jnp.asarray(mask, bool)
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((ids, mask)))
+        if not traced and real.shape == np.shape(ids):
+            ids = self._checked_ids(np.where(True if mask is None else mask, ids, 0))
         ids = jnp.asarray(ids)
-        real = jnp.ones(ids.shape, bool) if mask is None else jnp.asarray(mask, bool)
         if ids.ndim != 2 or ids.size == 0 or real.shape != ids.shape:
             raise ValueError(
                 f"ids must be [batch, length] and not empty, and a mask must match; got "
@@ -101,7 +102,7 @@ class LanguageModel:
         A prompt is a string, or a list of messages with a `role` and a `content`. A string goes
         through the chat template if the model has one; `chat=False` continues it as it is.
         """
-        alone = isinstance(prompt, str) or any(isinstance(item, Mapping) for item in prompt)
+        alone = not isinstance(prompt, list | tuple) or any(isinstance(p, Mapping) for p in prompt)
         prompts: Any = [prompt] if alone else prompt
         ids, stop_ids = [self._text.encode(each, chat) for each in prompts], self._stop_ids
         rows = self.generate_ids(ids, max_new_tokens, stop_ids, **sampling).tolist()
@@ -150,6 +151,8 @@ class LanguageModel:
     ) -> Iterator[np.ndarray]:
         if not isinstance(count, numbers.Integral) or count < 0:
             raise ValueError(f"max_new_tokens must be an integer from 0 up, not {count!r}.")
+        if not isinstance(stop_ids, Iterable):
+            raise ValueError(f"stop_ids must list ids, such as [2] or (), not be {stop_ids!r}.")
         prompts = [np.asarray(prompt) for prompt in ids]
         if not prompts or any(prompt.ndim != 1 or not prompt.size for prompt in prompts):
             raise ValueError(

@@ -30,7 +30,7 @@ class Attention(Part):
         if model.qk_norm:
             q, k = _norm(self, "q_norm")(q), _norm(self, "k_norm")(k)
         q, k = rotate(q, rotation) * model.score_scales[0], rotate(k, rotation)
-        mixed, cache = attend(q, k, v, view, cache)
+        mixed, cache = attend(q, k, v, view, cache, self.settings)
         return self.project(mixed, o_proj=model.width)[0], cache
 
 

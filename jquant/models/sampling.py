@@ -29,17 +29,27 @@ def make_sampler(
         raise ValueError(f"top_k must be an integer from 1 up, not {top_k}.")
     if top_p is not None and not 0 < top_p <= 1:
         raise ValueError(f"top_p must be above 0 and at most 1, not {top_p}.")
+    if not isinstance(seed, numbers.Integral | None):
+        raise ValueError(f"seed must be an integer, not {seed!r}.")
     if temperature is None and (top_k, top_p) != (None, None):
         raise ValueError("top_k and top_p have no effect on greedy decoding. Give a temperature.")
     if not temperature:
         return None
-    seed = secrets.randbits(32) if seed is None else seed % 2**32
+    seed = secrets.randbits(32) if seed is None else int(seed) % 2**32
     settings = max(temperature, 1e-20), top_k or math.inf, top_p or 1
     return Sampler(np.uint32(seed), *map(np.float32, settings))
 
 
 def next_token(logits: jax.Array, sampler: Sampler | None, step: jax.Array) -> jax.Array:
-    """Temperature, then top-k, then top-p, on logits [batch, vocabulary]."""
+    """Temperature, then top-k, then top-p, on logits [batch, vocabulary].
+
+    Logits that are not all finite give the id one past the vocabulary.
+    """
+    finite = jnp.isfinite(logits.sum(-1))
+    return jnp.where(finite, _choose(logits, sampler, step), logits.shape[-1])
+
+
+def _choose(logits: jax.Array, sampler: Sampler | None, step: jax.Array) -> jax.Array:
     if sampler is None:
         return _first(logits == logits.max(-1, keepdims=True))
     scores = (logits - logits.max(-1, keepdims=True)) / sampler.temperature
@@ -59,7 +69,7 @@ def next_token(logits: jax.Array, sampler: Sampler | None, step: jax.Array) -> j
 def _first(hits: jax.Array) -> jax.Array:
     """The first true index. With a maximum, this is an argmax that XLA vectorizes on a CPU."""
     size = hits.shape[-1]
-    return jnp.where(hits, jnp.arange(size, dtype=jnp.int32), size - 1).min(-1)
+    return jnp.where(hits, jnp.arange(size, dtype=jnp.int32), size).min(-1)
 
 
 def _keep_largest(odds: jax.Array, weights: jax.Array, enough: jax.Array) -> jax.Array:

@@ -39,6 +39,7 @@ class Text:
 
     def encode(self, prompt: Prompt, chat: bool | None) -> list[int]:
         """A string is a user's message if `chat`; None means if the model has a chat template."""
+        _check_prompt(prompt)
         if isinstance(prompt, str):
             if not (self._template is not None if chat is None else chat):
                 return self._tokenizer.encode(prompt).ids
@@ -59,8 +60,6 @@ class Text:
     def render(self, messages: Conversation) -> str:
         if self._template is None:
             raise ValueError("This model has no chat template. Give it plain text, without chat.")
-        if not all(isinstance(m, Mapping) and {"role", "content"} <= m.keys() for m in messages):
-            raise ValueError(f"Each message needs a 'role' and a 'content': {messages!r:.200}")
         try:
             template = _sandbox().from_string(_without_generation_tags(self._template))
             names = dict(messages=messages, add_generation_prompt=True, tools=None, documents=None)
@@ -93,6 +92,22 @@ class Text:
     def _json(self, name: str) -> dict[str, Any]:
         with naming(name):
             return parse_json(self._files.get(name, b"{}"))
+
+
+def _check_prompt(prompt: Any) -> None:
+    def is_message(item: object) -> bool:
+        return isinstance(item, Mapping) and {"role", "content"} <= item.keys()
+
+    if not isinstance(prompt, str) and not (
+        isinstance(prompt, list | tuple) and all(map(is_message, prompt))
+    ):
+        raise ValueError(
+            "A prompt is a string, or a list of messages that each have a 'role' and a 'content'; "
+            f"got {prompt!r:.200}. For token ids, use generate_ids."
+        )
+    texts = [prompt] if isinstance(prompt, str) else [str(m["content"]) for m in prompt]
+    if broken := re.search("[\ud800-\udfff]", "".join(texts)):
+        raise ValueError(f"The prompt holds {broken[0]!a}, which is not text. Give it as UTF-8.")
 
 
 def _without_generation_tags(template: str) -> str:

@@ -77,6 +77,24 @@ def choose(implementation: str, q: QuantArray, dtype: jnp.dtype) -> tuple[str, .
     return tuple(name for name, reason in reasons.items() if reason is None)
 
 
+def over_mesh(
+    names: tuple[str, ...], implementation: str, x: jax.Array, q: QuantArray
+) -> tuple[str, ...]:
+    """Those of the back ends that can serve operands spread over devices, outside `shard_map`."""
+    meshes = (jax.typeof(operand).sharding.mesh for operand in (x, q.codes))
+    spread = any(m.shape[axis] > 1 for m in meshes for axis in (*m.auto_axes, *m.explicit_axes))
+    if not spread or "cpu" not in names or default_platform() != "cpu":
+        return names
+    advice = "call it inside jax.shard_map to run the CPU kernel on each shard"
+    if not ffi.is_explicitly_sharded(x, q):
+        notice_once(f"jquant's matmul gathers its operands on every device; {advice}.")
+        return names
+    if implementation == "cpu":
+        raise ValueError(f"implementation='cpu' cannot take sharded operands; {advice}.")
+    notice_once(f"jquant multiplies sharded operands in XLA, which is slower; {advice}.")
+    return tuple(name for name in names if name != "cpu")
+
+
 def default_platform() -> str:
     backend = jax.default_backend()
     return "cuda" if backend == "gpu" else backend

@@ -74,5 +74,5 @@ def _plan(x: jax.Array, q: QuantArray, implementation: str, precision: Precision
             f"{q.shape[-2]} features."
         )
     dtype = float_dtype(jnp.result_type(x, q.dtype))
-    names = backends.choose(implementation, q, dtype)
+    names = backends.over_mesh(backends.choose(implementation, q, dtype), implementation, x, q)
     return Plan(dtype, names, fall_back=implementation == "auto", fast=precision == "fast")

@@ -68,7 +68,9 @@ def quantize(
 
 def _as_weight(w: ArrayLike, axis: int) -> jax.Array:
     if is_packed(w):
-        raise ValueError(f"{w!r} is packed already. To change its scheme, dequantize it first.")
+        raise ValueError(
+            f"{w!r} is packed already. Keep it as it is, or start from the float weight."
+        )
     w = jnp.asarray(w)
     if w.ndim < 2 or w.size == 0:
         raise ValueError(f"A weight needs two or more axes and some values, not shape {w.shape}.")

@@ -18,6 +18,8 @@ from jax import lax
 from jquant.quantizer.codes import limits, nearest_value, power_of_two
 from jquant.scheme import Scheme
 
+_LARGEST = float(jnp.finfo(jnp.bfloat16).max)
+
 
 class Range(NamedTuple):
     """A tile decodes as `scale * value + offset`."""
@@ -60,8 +62,9 @@ class Tiles:
 
     def positions(self, fit: Range) -> jax.Array:
         """The weights in the units of the format's table."""
-        shifted = self.weights if fit.offset is None else self.weights - fit.offset
-        return shifted / jnp.where(fit.scale == 0, jnp.inf, fit.scale)
+        # Quartered, so that neither the difference nor the scale's reciprocal leaves float32.
+        shifted = self.weights / 4 if fit.offset is None else self.weights / 4 - fit.offset / 4
+        return _ratio(shifted, fit.scale / 4)
 
     def total(self, terms: jax.Array) -> jax.Array:
         return (self.importance * terms).sum(0)
@@ -210,7 +213,9 @@ def _storable(scale: jax.Array, scheme: Scheme) -> jax.Array:
     if dtype is ml_dtypes.float8_e4m3fn:
         return nearest_value(scale, Scheme.parse("fp8"))
     # XLA may skip a cast to a narrower type and back, but never this.
-    return lax.reduce_precision(scale, exponent_bits=8, mantissa_bits=7)
+    return jnp.clip(
+        lax.reduce_precision(scale, exponent_bits=8, mantissa_bits=7), -_LARGEST, _LARGEST
+    )
 
 
 def _floor_power(x: jax.Array) -> jax.Array:
@@ -221,4 +226,4 @@ def _bfloat16_above(x: jax.Array) -> jax.Array:
     """The least bfloat16 at or above `x`, forgiving the last bits of a float32 division."""
     bits = lax.bitcast_convert_type(x, jnp.int32)
     above = lax.bitcast_convert_type((bits + jnp.where(x > 0, 0xFFFC, 0)) & -0x10000, jnp.float32)
-    return jnp.minimum(above, float(jnp.finfo(jnp.bfloat16).max))
+    return jnp.minimum(above, _LARGEST)

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -174,3 +175,27 @@ def test_names_that_collide_are_refused(tmp_path):
     with pytest.raises(ValueError, match=r"'a.b'"):
         jquant.save(tmp_path / "model", {"a.b": normal(2), "a": {"b": normal(3)}})
     assert not list(tmp_path.iterdir())
+
+
+def test_a_tree_never_replaces_a_tokenizer_or_a_users_config(saved, tmp_path):
+    (saved / "tokenizer.json").write_text("{}")
+    jquant.save(saved, small_tree(seed=1))
+    assert (saved / "tokenizer.json").exists()
+    config = json.loads((saved / "config.json").read_text()) | {"model_type": "llama"}
+    (saved / "config.json").write_text(json.dumps(config))
+    with pytest.raises(OSError, match="describes a model"):
+        jquant.save(saved, small_tree())
+    jquant.save(tmp_path / "run" / "best.safetensors", small_tree())
+    with pytest.raises(OSError, match="not a jquant checkpoint"):
+        jquant.save(tmp_path / "run", small_tree())
+
+
+def test_a_home_path_and_a_class_with_a_field_named_value(tmp_path, monkeypatch):
+    @flax.struct.dataclass
+    class Pair:
+        key: np.ndarray
+        value: np.ndarray
+
+    monkeypatch.setenv("HOME", str(tmp_path))
+    jquant.save("~/pair", pair := Pair(normal(2), normal(3)))
+    assert_same(jquant.load(tmp_path / "pair", like=pair), pair)

@@ -69,9 +69,25 @@ def test_stop_ids(pair):
     assert lm.generate_ids(IDS, 0).shape == (2, 0)
 
 
+def test_padding_may_hold_any_id(pair):
+    lm, reference = pair
+    for apply in lm.apply, jax.jit(lm.apply):
+        got, _ = apply(lm.params, np.array([[1, 2, 500]]), mask=np.array([[1, 1, 0]]))
+        np.testing.assert_allclose(got[:, :2], logits(reference, [[1, 2]]), atol=1e-4)
+
+
+def test_logits_that_are_not_finite_stop_generation(pair, monkeypatch):
+    lm, _ = pair
+    monkeypatch.setitem(lm.params["model"]["norm"], "scale", jnp.full(64, jnp.nan))
+    with pytest.raises(ValueError, match="logits are NaN"):
+        lm.generate_ids(IDS, 4)
+
+
 def test_a_seed_repeats_a_sample(pair):
     lm, _ = pair
-    one, again, other = (lm.generate_ids(IDS[:1], 20, temperature=1.0, seed=s) for s in (1, 1, 2))
+    one, again, other = (
+        lm.generate_ids(IDS[:1], 20, temperature=1.0, seed=s) for s in (1, np.int32(1), 2)
+    )
     assert one.tolist() == again.tolist() != other.tolist()
 
 
@@ -108,6 +124,8 @@ def test_sampled_frequencies(temperature, top_k, top_p, odds):
         (lambda lm: lm.generate_ids([[1]], -1), "max_new_tokens"),
         (lambda lm: lm.generate_ids([[1]], top_p=0.9), "Give a temperature"),
         (lambda lm: lm.generate_ids([[1]], temperature=-1), "temperature"),
+        (lambda lm: lm.generate_ids([[1]], stop_ids=2), "stop_ids must list"),
+        (lambda lm: lm.generate_ids([[1]], temperature=1, seed=jax.random.key(0)), "seed"),
         (lambda lm: lm.generate("Hello"), "no tokenizer.json"),
     ],
 )

@@ -47,3 +47,11 @@ def test_chat_templates():
 def test_templates_that_fail(template, message):
     with pytest.raises(ValueError, match=message):
         byte_text(template).encode("Hello", chat=True)
+
+
+@pytest.mark.parametrize(
+    "prompt", [None, b"x", [1], {"role": "user", "content": "x"}, "caf\udce9"], ids=ascii
+)
+def test_what_is_not_a_prompt(prompt):
+    with pytest.raises(ValueError, match="prompt"):
+        byte_text("{{ messages }}").encode(prompt, chat=None)

@@ -197,3 +197,9 @@ def test_codes_are_a_bit_stream_along_the_inputs():
 def test_bad_arguments(w, options, message):
     with pytest.raises(ValueError, match=message):
         jquant.quantize(w, "int4", **options)
+
+
+@pytest.mark.parametrize("method", ["search", "minmax"])
+def test_the_largest_float_keeps_a_finite_scale(method):
+    w = np.array([[np.finfo(np.float32).min], [0]], np.float32)
+    np.testing.assert_allclose(round_trip(w, "nf4", method=method), w, rtol=2**-7)
