@@ -74,7 +74,7 @@ def main() -> None:
         result[name] = {"seconds": round(seconds, 2), "peak MB": round(megabytes)}
     model = read_architecture(read_json(folder / "config.json"))
     result["weights MB"] = round((folder / "model.safetensors").stat().st_size / 1e6)
-    result["cache MB"] = round(2 * model.layers * model.kv_heads * 512 * model.depth * 4 / 1e6)
+    result["cache MB"] = round(2 * model.layers * model.kv_heads * 512 * model.depth * 2 / 1e6)
     print(json.dumps(result))
 
 

@@ -96,6 +96,10 @@ def is_packed(node: object) -> bool:
     return isinstance(node, QuantArray)
 
 
+def has_packed(tree: Any) -> bool:
+    return any(map(is_packed, jax.tree.leaves(tree, is_leaf=is_packed)))
+
+
 def parts(q: QuantArray) -> dict[str, jax.Array]:
     """The arrays that the weight has, by name."""
     return {name: part for name in PARTS if (part := getattr(q, name)) is not None}

@@ -1,15 +1,19 @@
 """A whole model: a family's body, its cache and its head."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from jquant.array import has_packed
 from jquant.models import gpt2, llama
 from jquant.models.architecture import Architecture
 from jquant.models.attention import positions_of, view_of
 from jquant.models.cache import Cache, write
-from jquant.models.parts import Part, Slot
+from jquant.models.parts import Part, Settings, Slot
 
 HEAD = "lm_head"
 _BODIES: dict[str, type[llama.Body | gpt2.Body]] = {"llama": llama.Body, "gpt2": gpt2.Body}
@@ -26,6 +30,12 @@ def table_name(model: Architecture) -> str:
 def slots_of(model: Architecture) -> list[Slot]:
     head = Slot(f"{HEAD}.weight", "linear", (model.vocabulary, model.width))
     return [*body_of(model).slots(model), *([] if model.tied else [head])]
+
+
+def cache_dtype(settings: Settings, params: Any) -> np.dtype:
+    """Where fast products round activations to int8 anyway, float32 keys only cost bandwidth."""
+    rounded = settings.precision == "fast" and has_packed(params)
+    return np.dtype(np.float16) if rounded and settings.dtype == np.float32 else settings.dtype
 
 
 class Decoder(Part):

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jquant.models.cache import Cache
-from jquant.models.decoder import Decoder
+from jquant.models.decoder import Decoder, cache_dtype
 from jquant.models.sampling import Sampler, next_token
 
 # Prompts are read this many tokens at a time, and caches grow in steps of this many slots.
@@ -55,8 +55,8 @@ def generate(
 def _checked(ids: np.ndarray, decoder: Decoder) -> np.ndarray:
     if (ids == decoder.model.vocabulary).any():
         raise ValueError(
-            "The model's logits are NaN or infinite. Either a weight is, or the model overflows "
-            f"{decoder.settings.dtype} and needs a wider dtype."
+            "The model's logits are NaN or infinite. Either a weight is, or a 16-bit type "
+            "overflows: try dtype float32 with precision 'exact'."
         )
     return ids
 
@@ -76,16 +76,15 @@ def _read_prompts(
         chunk = length  # The rotation depends on the length of the whole prompt.
     ids = np.stack([np.pad(prompt, (length - len(prompt), 0)) for prompt in prompts])
     real = np.arange(length) >= length - np.array([[len(prompt)] for prompt in prompts])
-    cache = _empty_cache(decoder, len(prompts), _round_up(length + count, _SLOT_STEP))
+    slots, dtype = _round_up(length + count, _SLOT_STEP), cache_dtype(decoder.settings, params)
+    cache = _empty_cache(decoder.model, len(prompts), slots, dtype)
     for start in range(0, length, chunk):
         part = np.s_[:, start : start + chunk]
         tokens, cache = _prefill(decoder, params, ids[part], real[part], cache, sampler)
     return tokens, cache
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _empty_cache(decoder: Decoder, batch: int, slots: int) -> Cache:
-    return Cache.empty(decoder.model, batch, slots, decoder.settings.dtype)
+_empty_cache = jax.jit(Cache.empty, static_argnums=(0, 1, 2, 3))
 
 
 def _advance(

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jquant.array import is_packed
+from jquant.array import has_packed
 from jquant.checkpoint.reader import CONFIG
 from jquant.checkpoint.writer import QUANTIZATION_CONFIG, write_checkpoint
 from jquant.models import generation, weights
 from jquant.models.cache import Cache
-from jquant.models.decoder import HEAD, Decoder, table_name
+from jquant.models.decoder import HEAD, Decoder, cache_dtype, table_name
 from jquant.models.sampling import make_sampler
 from jquant.models.text import Prompt, Text
 from jquant.textfiles import parse_json
@@ -73,7 +73,8 @@ class LanguageModel:
         """An empty cache for `batch` sequences of up to `length` tokens, padding included."""
         if batch < 1 or length < 1:
             raise ValueError(f"A cache needs a positive batch and length, not {batch}, {length}.")
-        return Cache.empty(self._model, batch, length, self._decoder.settings.dtype)
+        dtype = cache_dtype(self._decoder.settings, self.params)
+        return Cache.empty(self._model, batch, length, dtype)
 
     def logits(self, ids: ArrayLike, mask: ArrayLike | None = None) -> jax.Array:
         """Float32 logits [batch, length, vocabulary] for ids [batch, length]."""
@@ -119,7 +120,7 @@ class LanguageModel:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a Hugging Face folder, with the tokenizer's files, that `load_model` opens."""
         config = parse_json(self._files[CONFIG])
-        if any(map(is_packed, jax.tree.leaves(self.params, is_leaf=is_packed))):
+        if has_packed(self.params):
             config["quantization_config"] = config.get("quantization_config") or QUANTIZATION_CONFIG
         files = {**self._files, CONFIG: json.dumps(config, indent=2).encode()}
         write_checkpoint(path, weights.state_dict(self._model, self.params), files=files)

@@ -62,9 +62,9 @@ class Tiles:
 
     def positions(self, fit: Range) -> jax.Array:
         """The weights in the units of the format's table."""
-        # Quartered, so that neither the difference nor the scale's reciprocal leaves float32.
-        shifted = self.weights / 4 if fit.offset is None else self.weights / 4 - fit.offset / 4
-        return _ratio(shifted, fit.scale / 4)
+        shifted = self.weights if fit.offset is None else self.weights - fit.offset
+        # Given one divisor for a whole tile, XLA multiplies by its reciprocal, which moves ties.
+        return _ratio(shifted, jnp.where(shifted == 0, 1, fit.scale))
 
     def total(self, terms: jax.Array) -> jax.Array:
         return (self.importance * terms).sum(0)

@@ -6,6 +6,7 @@ import pytest
 import jquant
 from jquant.models import generation
 from jquant.models.sampling import make_sampler, next_token
+from tests.reference import relative_error
 from tests.tiny_models import IDS, greedy, logits, save_tiny
 
 
@@ -36,6 +37,17 @@ def test_a_users_own_serving_function(pair):
     np.testing.assert_allclose(first[mask], logits(reference)[:, :20][mask], atol=1e-4)
     following, cache = step(lm.params, IDS[[0, 1], [20, 15]][:, None], cache=cache)
     np.testing.assert_allclose(following[:, 0], logits(reference)[[0, 1], [20, 15]], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype", "most"), [("exact", "float32", 1e-5), ("fast", "float16", 0.02)]
+)
+def test_a_packed_models_cache(precision, dtype, most, tmp_path):
+    save_tiny(tmp_path)
+    lm = jquant.load_model(tmp_path, "int8", precision=precision)
+    got, cache = lm.apply(lm.params, IDS, lm.init_cache(2, 30))
+    assert cache.layers[0][0].dtype == dtype
+    assert relative_error(got, lm.logits(IDS)) < most
 
 
 def test_an_overfull_cache_never_passes_for_a_good_one(pair):

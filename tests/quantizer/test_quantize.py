@@ -87,6 +87,12 @@ def test_ties(scheme, values, even, away):
         assert round_trip(w, scheme, method="minmax", rounding=rounding)[:, 0].tolist() == want
 
 
+def test_ties_stay_ties_at_every_scale():
+    scales = np.arange(128, 256, dtype=np.float32)
+    w = np.array([[7], [0.5], [1.5], [2.5], [5.5]], np.float32) * scales
+    assert (round_trip(w, "int4", method="minmax") / scales == [[7], [0], [2], [2], [6]]).all()
+
+
 @pytest.mark.parametrize("scheme", ["int4", "int4-asym", "nf4", "fp4"])
 def test_stochastic_rounding_is_unbiased_and_keyed(scheme):
     w = np.repeat(np.linspace(-0.9, 1, 32, dtype=np.float32)[:, None], 4096, axis=1)
