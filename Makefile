@@ -16,7 +16,9 @@ demo: $(VENV)/installed
 test: $(VENV)/group-test
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist loadfile $(ARGS)
 
-lint: $(VENV)/group-lint $(VENV)/group-test
+# mypy needs torch. One pip at a time, even under -j.
+lint: $(VENV)/group-test
+	@$(MAKE) -s $(VENV)/group-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
