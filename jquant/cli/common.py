@@ -18,6 +18,13 @@ QUANT_HELP = "A scheme such as int4, nf4 or int8-g64, or a JSON config file."
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 
 
+def refuse_overwriting(source: str, out: Path) -> None:
+    path = Path(source).expanduser().resolve()
+    homes = (path, path.parent) if path.is_file() else (path,)
+    if path.exists() and out.expanduser().resolve() in homes:
+        raise ValueError(f"{out} holds the source, and is left alone. Choose another place.")
+
+
 def load(model: str, quant: str | None, **options: Any) -> "LanguageModel":
     """`load_model`, with a progress bar on stderr while it quantizes."""
     from rich.console import Console

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from jquant.cli.common import QUANT_HELP
+from jquant.cli.common import QUANT_HELP, refuse_overwriting
 
 # Each target's function of (source, out, quant). It is imported only when it is chosen.
 TARGETS = {
@@ -34,9 +34,7 @@ def convert(source: str, out: Path, target: str, quant: str | None) -> None:
     """Convert SOURCE, a Hugging Face name, a folder or a file, into the checkpoint OUT."""
     from jquant.interop.native import convert_if_foreign
 
-    path = Path(source).expanduser().resolve()
-    if path.exists() and out.resolve() in (path, path.parent if path.is_file() else None):
-        raise ValueError(f"{out} holds the source, and is left alone. Choose another place.")
+    refuse_overwriting(source, out)
     if not (target == "jquant" and quant is None and convert_if_foreign(source, out)):
         _writer(target)(source, out, quant)
     click.echo(f"Wrote {out}")

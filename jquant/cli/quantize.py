@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from jquant.cli.common import QUANT_HELP, json_option, load, print_summary
+from jquant.cli.common import QUANT_HELP, json_option, load, print_summary, refuse_overwriting
 
 
 @click.command()
@@ -17,12 +17,7 @@ def quantize(model: str, out: Path, quant: str, as_json: bool) -> None:
     from jquant.checkpoint.writer import check_destination
     from jquant.report import rows
 
-    source = Path(model).expanduser().resolve()
-    if source.exists() and out.expanduser().resolve() in (
-        source,
-        source.parent if source.is_file() else None,
-    ):
-        raise ValueError(f"{out} is the source itself, and is left alone. Choose another folder.")
+    refuse_overwriting(model, out)
     check_destination(out)
     lm = load(model, quant)
     lm.save(out)

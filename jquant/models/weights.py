@@ -140,6 +140,8 @@ def _readers(
 
 def _check_same(tensors: Mapping[str, Tensor], table: str, head: str) -> None:
     """A tied head that is stored as well is passed over, so it must be the table."""
+    if table == head:
+        return
     first: Any = tensors[table]
     second: Any = tensors[head]
     floats = isinstance(first, np.ndarray) and isinstance(second, np.ndarray)
