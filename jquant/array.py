@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from typing import Any
 
 import flax.serialization
@@ -12,7 +13,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jquant.checkpoint.plain import PlainTensor
 from jquant.layout import padded_size
 from jquant.scheme import Scheme, grid_shape
-from jquant.spec import FLOAT_DTYPES, GRIDS, PART_DTYPES, PARTS, Spec
+from jquant.spec import FLOAT_DTYPES, INPUT_PARTS, PART_DTYPES, PARTS, Spec
+from jquant.statics import exportable
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -36,6 +38,10 @@ class QuantArray:
     offset: jax.Array | None = None
     outer_offset: jax.Array | None = None
     order: jax.Array | None = None
+    input_shift: jax.Array | None = None
+    input_scale: jax.Array | None = None
+    input_peak: jax.Array | None = None
+    output_shift: jax.Array | None = None
 
     __array_ufunc__ = None  # Makes NumPy hand `x @ q` to `__rmatmul__`.
 
@@ -105,6 +111,21 @@ def parts(q: QuantArray) -> dict[str, jax.Array]:
     return {name: part for name in PARTS if (part := getattr(q, name)) is not None}
 
 
+def input_parts(q: QuantArray) -> dict[str, jax.Array]:
+    return {name: part for name in INPUT_PARTS if (part := getattr(q, name)) is not None}
+
+
+def has_inputs(q: QuantArray) -> bool:
+    """Whether anything but a permutation happens to the inputs of a product."""
+    return q.spec.activations is not None or bool(input_parts(q))
+
+
+def without_inputs(q: QuantArray) -> QuantArray:
+    """The weight as it is stored, for inputs that have been through its inputs part."""
+    parts: dict[str, Any] = dict.fromkeys(INPUT_PARTS)
+    return dataclasses.replace(q, spec=q.spec._replace(activations=None), **parts)
+
+
 def matrix_size(q: QuantArray) -> tuple[int, int]:
     """The number of inputs (the grouped axis) and of outputs."""
     inputs, outputs = padded_size(q.codes.shape, q.scheme.bits)
@@ -137,7 +158,7 @@ def check(q: QuantArray) -> None:
                 "damaged it. Load it again, and cast with jax.tree.map(..., "
                 "is_leaf=lambda x: isinstance(x, jquant.QuantArray))."
             )
-        if name in GRIDS and not _fits(q, name):
+        if name not in ("codes", "order") and not _fits(q, name):
             raise ValueError(
                 f"The codes {q.codes.shape} and the {name} {part.shape} of a {q.scheme} weight "
                 "do not fit together. Stack and map it along leading axes only."
@@ -160,14 +181,19 @@ def from_plain(tensor: PlainTensor) -> QuantArray:
     return QuantArray(tensor.spec, **jax.device_put(tensor.to_memory(), may_alias=True))
 
 
+_leaves = operator.attrgetter(*PARTS)
+
+
 def _flatten(q: QuantArray) -> tuple[tuple[Any, ...], Spec]:
-    return (q.codes, q.scale, q.outer_scale, q.zero, q.offset, q.outer_offset, q.order), q.spec
+    return _leaves(q), q.spec
 
 
 def _flatten_with_keys(q: QuantArray) -> tuple[list[tuple[Any, Any]], Spec]:
     # Orbax stores leaves by their keys and nothing else. With the scheme and the layout in a key,
     # restoring into another kind of weight is an error.
-    names = f"codes:{q.scheme}:{q.spec.layout}", *PARTS[1:]
+    how = q.spec.activations.to_dict() if q.spec.activations else {}
+    words = "codes", q.scheme, q.spec.layout, *(f"{key}={value}" for key, value in how.items())
+    names = ":".join(map(str, words)), *PARTS[1:]
     return list(zip(map(jax.tree_util.GetAttrKey, names), _flatten(q)[0], strict=True)), q.spec
 
 
@@ -194,4 +220,5 @@ def _from_state(target: QuantArray, state: object) -> QuantArray:
 jax.tree_util.register_pytree_with_keys(
     QuantArray, _flatten_with_keys, lambda spec, leaves: QuantArray(spec, *leaves), _flatten
 )
+exportable(QuantArray)
 flax.serialization.register_serialization_state(QuantArray, _to_state, _from_state)

@@ -11,13 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jquant.array import QuantArray, check, matrix_size, parts, with_spec
+from jquant.array import QuantArray, check, has_inputs, input_parts, matrix_size, parts, with_spec
 from jquant.layout import BLOCK, LAYOUTS, PANEL
 from jquant.scheme import Scheme, Tile, tile_sizes
 from jquant.spec import GRIDS, padding_for
 
 # Inside this module, an axis counts as the parts hold it: -2 is the inputs and -1 the outputs.
 _UNITS = {-2: BLOCK, -1: PANEL}
+_CUT = (*GRIDS, "output_shift")
 
 
 def concatenate(weights: Sequence[QuantArray], axis: int = -1) -> QuantArray:
@@ -70,6 +71,8 @@ def _inner_axis(q: QuantArray, axis: int) -> int:
     axis = -3 - axis if axis >= -2 and q.spec.transposed else axis
     if axis == -2 and q.order is not None:
         raise ValueError(f"The inputs of {q!r} are permuted. Cut or join it along its outputs.")
+    if axis == -2 and has_inputs(q):
+        raise ValueError(f"{q!r} has activations of its own. Cut or join it along its outputs.")
     return axis
 
 
@@ -82,6 +85,7 @@ def _check_alike(a: QuantArray, b: QuantArray, axis: int) -> None:
             "shape": [size for other, size in enumerate(q.shape) if other != axis % q.ndim],
             "dtype": q.dtype,
             "layout": q.spec.layout,
+            "activations": q.spec.activations,
             "kinds of scales": {name: part.dtype for name, part in parts(q).items()},
         }
 
@@ -90,6 +94,9 @@ def _check_alike(a: QuantArray, b: QuantArray, axis: int) -> None:
             raise ValueError(f"Cannot join {a!r} and {b!r}, which differ in their {name}.")
     if a.order is not None and _inner_axis(a, axis) == -1 and jnp.any(a.order != b.order):
         raise ValueError(f"Cannot join {a!r} and {b!r}: their inputs are permuted differently.")
+    for name, part in input_parts(a).items() if _inner_axis(a, axis) == -1 else ():
+        if name != "output_shift" and jnp.any(part != getattr(b, name)):
+            raise ValueError(f"Cannot join {a!r} and {b!r}, which differ in their {name}.")
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
@@ -99,7 +106,7 @@ def _slice(q: QuantArray, start: int, stop: int, axis: int) -> QuantArray:
     size, length = matrix_size(q), matrix_size(q)[axis]
     q = _retiled(q, [_tile_from(tile, size, start, stop, axis) for tile in _tiles(q)])
     grids = {}
-    for name in parts(q).keys() & GRIDS:
+    for name in parts(q).keys() & _CUT:
         side = tile_sizes(q.spec.tile(name), *size)[axis]
         first, count = start // side, -(-(stop - start) // side)
         grids[name] = lax.slice_in_dim(getattr(q, name), first, first + count, axis=axis)
@@ -117,7 +124,7 @@ def _concatenate(weights: list[QuantArray], axis: int) -> QuantArray:
     lengths = [matrix_size(q)[axis] for q in weights] if axis >= -2 else []
     tiles = [_common_tile(weights, level, axis) for level in range(2)]
     first, *_ = weights = [_retiled(q, tiles) for q in weights]
-    names = [name for name in parts(first) if name in GRIDS or axis < -2]
+    names = [name for name in parts(first) if name in _CUT or axis < -2]
     joined: dict[str, Any] = {
         name: jnp.concatenate([getattr(q, name) for q in weights], axis) for name in names
     }

@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 
+from jquant.activations import Activations
 from jquant.errors import check_choice
 from jquant.formats import FORMATS, Format
 
@@ -37,6 +38,7 @@ class Scheme:
             `"deepspeed"` and `"paddle"` give those libraries' codes.
         rounding: `"ties-to-even"`, `"ties-away"` or `"stochastic"`.
         double_quant: If not zero, scales take 8 bits, and up to this many share a float32 factor.
+        activations: What happens to the layer's inputs. A config's rule sets it.
     """
 
     format: str
@@ -45,6 +47,7 @@ class Scheme:
     method: str | None = None
     rounding: str = "ties-to-even"
     double_quant: int = 0
+    activations: Activations | None = None
 
     def __post_init__(self) -> None:
         check_choice("format", self.format, FORMATS)
@@ -120,6 +123,11 @@ def _parse_tile(match: re.Match[str]) -> Tile:
 
 
 def _check_options(scheme: Scheme) -> None:
+    if not isinstance(scheme.activations, Activations | None):
+        raise ValueError(
+            f"activations={scheme.activations!r:.80} belongs in a config's rule. Take the scheme "
+            "from QuantConfig.scheme_for."
+        )
     if scheme.method in FOREIGN_METHODS and scheme.rounding != ROUNDINGS[0]:
         raise ValueError(f"The method {scheme.method!r} has its own rounding. Leave that out.")
     if type(scheme.double_quant) is not int or scheme.double_quant < 0:

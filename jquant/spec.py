@@ -4,6 +4,14 @@
 
 Each factor is a grid with one entry per tile. Only `scale` is always there. If there is an
 `order`, stored input `k` is the weight's input `order[k]`.
+
+A weight may also have an inputs part: `Spec.activations`, and any of `INPUT_PARTS`. With H the
+block-diagonal Hadamard matrix, its product and the weight that it stands for are
+
+    y = round(((x - input_shift) * input_scale) H) W + output_shift
+    dequantize(q) = input_scale * (H W)
+
+Static rounding has its peaks in `input_peak`. `output_shift` is `input_shift` times the float weight.
 """
 
 from typing import NamedTuple
@@ -11,11 +19,13 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
+from jquant.activations import Activations
 from jquant.layout import BLOCK, PANEL
 from jquant.scheme import Scheme, Tile
 
 GRIDS = ("scale", "outer_scale", "zero", "offset", "outer_offset")
-PARTS = ("codes", *GRIDS, "order")
+INPUT_PARTS = ("input_shift", "input_scale", "input_peak", "output_shift")
+PARTS = ("codes", *GRIDS, "order", *INPUT_PARTS)
 
 FLOAT_DTYPES = tuple(map(np.dtype, (np.float32, ml_dtypes.bfloat16, np.float16)))
 # The C core numbers these by their position.
@@ -25,6 +35,7 @@ GRID_DTYPES = (
 )
 PART_DTYPES: dict[str, tuple[np.dtype, ...]] = dict.fromkeys(GRIDS, GRID_DTYPES)
 PART_DTYPES |= {"codes": (np.dtype(np.uint32),), "order": (np.dtype(np.int32),)}
+PART_DTYPES |= dict.fromkeys(INPUT_PARTS, FLOAT_DTYPES[:1])
 
 
 class Spec(NamedTuple):
@@ -38,6 +49,7 @@ class Spec(NamedTuple):
             so they stay true for the shards of an axis that has no padding.
         outer_tile: The tile of `outer_scale` and `outer_offset`.
         layout: The order of the codes in memory; a key of `layout.LAYOUTS`.
+        activations: How inputs are rotated and rounded, if they are.
     """
 
     scheme: Scheme
@@ -46,8 +58,15 @@ class Spec(NamedTuple):
     padding: tuple[int, int]
     outer_tile: Tile = (None, None)
     layout: str = "panels"
+    activations: Activations | None = None
 
     def tile(self, grid: str) -> Tile:
+        """Of a grid, or of one of `INPUT_PARTS`, which are laid out as grids."""
+        if grid == "input_peak":
+            each = self.activations and self.activations.scale == "abs_max_channel_wise"
+            return 1 if each else None, None
+        if grid in INPUT_PARTS:
+            return (None, 1) if grid == "output_shift" else (1, None)
         return self.outer_tile if grid.startswith("outer") else self.scheme.tile
 
 

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from jquant.activations import DEFAULTS, Activations, check_blocks
 from jquant.checkpoint import bitstream
 from jquant.errors import check_choice
 from jquant.layout import LAYOUTS
 from jquant.scheme import Scheme, Tile, grid_shape
-from jquant.spec import FLOAT_DTYPES, GRID_DTYPES, GRIDS, PARTS, Spec, padding_for
+from jquant.spec import FLOAT_DTYPES, INPUT_PARTS, PART_DTYPES, PARTS, Spec, padding_for
 
 _DTYPES = {dtype.name: dtype for dtype in FLOAT_DTYPES}
 _FIELDS = ("scheme", "shape", "dtype", "transposed", "outer_tile")
-_NEEDS = {"outer_offset": "offset"}
+_NEEDS = {"outer_offset": "offset", "input_shift": "output_shift", "output_shift": "input_shift"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,7 +24,7 @@ class PlainTensor:
     """A packed weight as NumPy arrays in [out, in] order. It is checked when it is built.
 
     Attributes:
-        scheme: As in `Spec`; so are `dtype`, `transposed` and `outer_tile`.
+        scheme: As in `Spec`; so are `dtype`, `transposed`, `outer_tile` and `activations`.
         shape: [..., out, in], whichever way round the float weight was.
         parts: `codes` as bit streams [..., out, bytes], each grid as [..., out tiles, in tiles],
             and `order` as int32 [..., in].
@@ -35,6 +36,7 @@ class PlainTensor:
     dtype: np.dtype = FLOAT_DTYPES[0]
     transposed: bool = True
     outer_tile: Tile = (None, None)
+    activations: Activations | None = None
 
     def __post_init__(self) -> None:
         _check_names(self)
@@ -46,7 +48,8 @@ class PlainTensor:
     def spec(self) -> Spec:
         """The spec of this weight in memory."""
         padding = padding_for(self.shape[-1], self.shape[-2])
-        return Spec(self.scheme, self.dtype, self.transposed, padding, self.outer_tile)
+        spec = Spec(self.scheme, self.dtype, self.transposed, padding, self.outer_tile)
+        return spec._replace(activations=self.activations)
 
     @property
     def nbytes(self) -> int:
@@ -67,12 +70,16 @@ class PlainTensor:
         plain = {name: _turn(name, part) for name, part in parts.items() if name != "codes"}
         plain["codes"] = bitstream.from_panels(words, bits, inputs, outputs)
         shape = (*words.shape[:-2], outputs, inputs)
-        return cls(spec.scheme, shape, plain, spec.dtype, spec.transposed, spec.outer_tile)
+        rest = spec.dtype, spec.transposed, spec.outer_tile, spec.activations
+        return cls(spec.scheme, shape, plain, *rest)
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """The parts, and a `spec` of JSON bytes that describes them."""
         values = str(self.scheme), self.shape, self.dtype.name, self.transposed, self.outer_tile
-        text = json.dumps(dict(zip(_FIELDS, values, strict=True)), separators=(",", ":"))
+        fields: dict[str, Any] = dict(zip(_FIELDS, values, strict=True))
+        if self.activations is not None:
+            fields["activations"] = self.activations.to_dict()
+        text = json.dumps(fields, separators=(",", ":"))
         return {"spec": np.frombuffer(text.encode(), np.uint8), **self.parts}
 
     @classmethod
@@ -94,10 +101,10 @@ def parse_spec(data: np.ndarray) -> dict[str, Any]:
         fields = json.loads(data.tobytes())
     except (ValueError, RecursionError) as error:
         raise ValueError(f"its part 'spec' is not JSON ({error}); the file is damaged.") from None
-    if not isinstance(fields, dict) or set(fields) != set(_FIELDS):
+    if not isinstance(fields, dict) or set(fields) - {"activations"} != set(_FIELDS):
         raise ValueError(
-            f"its spec is {fields!r:.200}, but must have exactly the fields {', '.join(_FIELDS)}. "
-            "If a newer jquant wrote it, upgrade."
+            f"its spec is {fields!r:.200}, but must have exactly the fields {', '.join(_FIELDS)}, "
+            "and perhaps activations. If a newer jquant wrote it, upgrade."
         )
     check_choice("dtype", fields["dtype"], _DTYPES)
     shape, tile = fields["shape"], fields["outer_tile"]
@@ -109,8 +116,21 @@ def parse_spec(data: np.ndarray) -> dict[str, Any]:
         raise ValueError(f"its outer_tile {tile!r:.200} is not two positive sizes or nulls.")
     if not isinstance(fields["transposed"], bool):
         raise ValueError(f"its 'transposed' is {fields['transposed']!r:.200}, not true or false.")
+    if "activations" in fields:
+        fields["activations"] = parse_activations(fields["activations"])
     scheme, dtype = Scheme.parse(fields["scheme"]), _DTYPES[fields["dtype"]]
     return fields | dict(scheme=scheme, dtype=dtype, shape=tuple(shape), outer_tile=tuple(tile))
+
+
+def parse_activations(fields: object) -> Activations:
+    known = isinstance(fields, dict) and fields.keys() <= DEFAULTS.keys()
+    how = Activations(**fields) if isinstance(fields, dict) and known else None
+    if how is None or how != how.stored():
+        raise ValueError(
+            f"its activations {fields!r:.200} are not a rounding or a rotation that this jquant "
+            "knows. If a newer one wrote it, upgrade."
+        )
+    return how
 
 
 def _is_size(value: object) -> bool:
@@ -119,7 +139,7 @@ def _is_size(value: object) -> bool:
 
 def _turn(name: str, part: np.ndarray) -> np.ndarray:
     """Takes a grid between the file's order of axes and memory's. An order has one axis."""
-    return np.ascontiguousarray(part.swapaxes(-1, -2)) if name in GRIDS else part
+    return part if name == "order" else np.ascontiguousarray(part.swapaxes(-1, -2))
 
 
 def _check_names(tensor: PlainTensor) -> None:
@@ -130,6 +150,10 @@ def _check_names(tensor: PlainTensor) -> None:
         required.append("outer_scale")
     if not tensor.scheme.symmetric and "zero" not in tensor.parts:
         required.append("offset")
+    if tensor.activations is not None and tensor.activations.is_static:
+        required.append("input_peak")
+    elif "input_peak" in tensor.parts:
+        raise ValueError("it has the part 'input_peak', but its spec has no static activations.")
     for name in required:
         if name not in tensor.parts:
             raise ValueError(f"its part {name!r} is missing, so the checkpoint is incomplete.")
@@ -144,7 +168,8 @@ def _check_part(tensor: PlainTensor, name: str, part: np.ndarray) -> None:
     elif name == "order":
         size, dtypes = [inputs], (np.dtype(np.int32),)
     else:
-        size, dtypes = [*grid_shape(tensor.spec.tile(name), inputs, outputs)[::-1]], GRID_DTYPES
+        size = [*grid_shape(tensor.spec.tile(name), inputs, outputs)[::-1]]
+        dtypes = PART_DTYPES[name]
     if part.shape != (*stack, *size) or part.dtype not in dtypes:
         raise ValueError(
             f"its part {name!r} is {part.dtype}{list(part.shape)}, but {tensor.scheme} of shape "
@@ -156,6 +181,12 @@ def _check_values(tensor: PlainTensor) -> None:
     order = tensor.parts.get("order")
     if order is not None and (np.sort(order) != np.arange(tensor.shape[-1])).any():
         raise ValueError("its part 'order' is not a permutation of the inputs.")
+    if tensor.activations is not None:
+        check_blocks(tensor.activations.hadamard, tensor.shape[-1])
+    for name in tensor.parts.keys() & INPUT_PARTS:
+        part = tensor.parts[name]
+        if not np.isfinite(part).all() or (name == "input_peak" and (part < 0).any()):
+            raise ValueError(f"its part {name!r} holds NaN, infinity or a negative peak.")
     # The kernels decode every code as a finite number. Only 8-bit formats reserve any.
     reserved = tensor.scheme.row.reserved
     if reserved and (tensor.parts["codes"] & 0x7F).max() > 0x7F - reserved:

@@ -28,6 +28,10 @@ class Layer(NamedTuple):
 
 def assign(config: QuantConfig, layers: Sequence[Layer]) -> dict[str, Scheme | None]:
     """Each layer's scheme."""
+    if not config._rules:
+        raise ValueError(
+            "The config quantizes no weight. Add 'rules', or DeepSpeed's 'weight_quantization'."
+        )
     rules = {layer.name: _rule_of(config, layer) for layer in layers}
     for rule in config._rules:
         if rule not in rules.values():
@@ -35,7 +39,24 @@ def assign(config: QuantConfig, layers: Sequence[Layer]) -> dict[str, Scheme | N
     for layer in layers:
         if layer.tied_to is not None:
             _check_tie(layer.tied_to, layer.name, rules)
-    return {layer.name: _scheme(rules[layer.tied_to or layer.name]) for layer in layers}
+    owners = {layer.name: layer for layer in layers if layer.tied_to is None}
+    _check_activations(rules, list(owners.values()))
+    schemes = {
+        name: rule.scheme_of(layer.kind) if (rule := rules[name]) else None
+        for name, layer in owners.items()
+    }
+    return {layer.name: schemes[layer.tied_to or layer.name] for layer in layers}
+
+
+def _check_activations(rules: dict[str, Rule | None], owners: Sequence[Layer]) -> None:
+    used = {rules[layer.name] for layer in owners if layer.kind == "linear"}
+    for layer in owners:
+        rule = rules[layer.name]
+        if rule and rule not in used and rule.scheme and rule.scheme.activations:
+            raise ValueError(
+                f"The rule {rule.match!r} has 'activations', but takes only embeddings, such as "
+                f"{layer.name}. They, and heads tied to them, keep float inputs. Remove it."
+            )
 
 
 def _scheme(rule: Rule | None) -> Scheme | None:

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jquant.config import dialects, native
-from jquant.config.paddle import PaddleConfig
+from jquant.activations import CacheRounding
+from jquant.config import deepspeed, dialects, native
+from jquant.config.paddle import PaddleConfig, observer
 from jquant.config.rules import KINDS, Rule
 from jquant.errors import check_choice, naming
 from jquant.scheme import Scheme
@@ -26,13 +27,17 @@ class QuantConfig:
     _bare: bool = False
     # What another library's config said. Native rules could not say the same.
     _source: dict[str, Any] | None = dataclasses.field(default=None, compare=False, repr=False)
+    _kv_cache: CacheRounding | None = None
+    _placement: deepspeed.Placement = deepspeed.Placement()  # noqa: RUF009
 
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> "QuantConfig":
         """Reads `{"rules": [...]}`, or a config for DeepSpeedFP, DeepSpeed or PaddleNLP."""
         fields = dialects.section(config)
-        source = None if "rules" in fields else copy.deepcopy(fields)
-        return cls(dialects.read(fields), _source=source)
+        source = None if dialects.is_native(fields) else copy.deepcopy(fields)
+        rules, cache = dialects.read(fields)
+        placement = deepspeed.read_placement(fields)
+        return cls(rules, _source=source, _kv_cache=cache, _placement=placement)
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> "QuantConfig":
@@ -48,12 +53,12 @@ class QuantConfig:
 
     def to_dict(self) -> dict[str, Any]:
         """The config in its own dialect, as `from_dict` reads it."""
-        return copy.deepcopy(self._source) or native.write(self._rules)
+        return copy.deepcopy(self._source) or native.write(self._rules, self._kv_cache)
 
     def scheme_for(self, name: str, kind: str = "linear") -> Scheme | None:
         """The scheme of the `"linear"` or `"embedding"` layer with this dotted name, or None."""
         rule = rule_for(self, name, kind)
-        return None if rule is None else rule.scheme
+        return None if rule is None else rule.scheme_of(kind)
 
 
 ConfigLike = QuantConfig | PaddleConfig | Scheme | Mapping[str, Any] | str | os.PathLike[str]
@@ -64,7 +69,7 @@ def as_config(config: ConfigLike) -> QuantConfig:
     if isinstance(config, QuantConfig):
         return config
     if isinstance(config, PaddleConfig):
-        return QuantConfig.from_dict(config.to_dict())
+        return QuantConfig.from_dict(config.to_dict() | {"act_quant_method": observer(config)})
     if isinstance(config, Mapping):
         return QuantConfig.from_dict(config)
     if isinstance(config, str) and config.lstrip().startswith("{"):

@@ -6,7 +6,7 @@ from typing import Any
 
 from jquant.checkpoint import shards
 from jquant.config import deepspeed, native, paddle, paddle_rules
-from jquant.config.rules import Rule
+from jquant.config.rules import Reading
 from jquant.config.values import fields_of, word
 from jquant.errors import suggest
 from jquant.textfiles import read_json
@@ -16,18 +16,18 @@ _SECTION = "quantization_config"
 _MARKS = ("rules", "bits", "weight_quantization", "weight_quantize_algo", _SECTION)
 
 
-def read(fields: dict[str, Any]) -> tuple[Rule, ...]:
+def read(fields: dict[str, Any]) -> Reading:
     method = word(fields.get("quant_method"))
-    if "rules" in fields:
+    if is_native(fields):
         return native.read(fields)
-    if "weight_quantization" in fields:
-        return deepspeed.read_int(fields)
+    if fields.keys() & {"weight_quantization", "zero_optimization"}:
+        return deepspeed.read_int(fields), None
     if method == "gptq" or (method is None and fields.keys() & {"desc_act", "sym"}):
         raise _already_quantized("GPTQ")
     if method not in (None, "deepspeedfp", "fp8"):
         raise _already_quantized(repr(method))
     if "bits" in fields or method == "deepspeedfp":
-        return deepspeed.read_fp(fields)
+        return deepspeed.read_fp(fields), None
     if fields.keys() - {"group_size", "dtype"} & paddle.DEFAULTS.keys():
         return paddle_rules.read(paddle.PaddleConfig.from_dict(fields))
     hint = suggest(next(iter(fields)), _MARKS) if 0 < len(fields) < 4 else ""
@@ -36,6 +36,10 @@ def read(fields: dict[str, Any]) -> tuple[Rule, ...]:
         "(jquant), 'bits' (DeepSpeedFP), 'weight_quantization' (DeepSpeed) or "
         f"'weight_quantize_algo' (PaddleNLP), at the top or under {_SECTION!r}."
     )
+
+
+def is_native(fields: Mapping[str, Any]) -> bool:
+    return "rules" in fields or ("kv_cache" in fields and "quant_method" not in fields)
 
 
 def section(config: object) -> dict[str, Any]:

@@ -4,27 +4,34 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jquant.config.rules import Rule
+from jquant.activations import CacheRounding
+from jquant.config.activations import read_activations, read_cache
+from jquant.config.rules import Reading, Rule
 from jquant.config.values import boolean, fields_of, integer, word
 from jquant.errors import naming
 from jquant.scheme import Scheme, stored
 
-_OPTIONS = ("method", "rounding", "double_quant")
+_OPTIONS = ("method", "rounding", "double_quant", "activations")
+KEYS = ("rules", "kv_cache")
 _SCALES_PER_FACTOR = 256
 
 
-def read(config: Mapping[str, Any]) -> tuple[Rule, ...]:
-    rules = fields_of(config, required=["rules"])["rules"]
+def read(config: Mapping[str, Any]) -> Reading:
+    fields = fields_of(config, optional=KEYS)
+    rules, cache = fields.get("rules"), read_cache(fields.get("kv_cache"))
+    if cache is not None and rules in (None, []):
+        return (), cache
     if not isinstance(rules, list | tuple) or not rules:
         raise ValueError(
             f"'rules' is {rules!r:.80}, but must list one or more rules, such as "
             '[{"match": "*", "scheme": "int4"}].'
         )
-    return tuple(_read_rule(number, rule) for number, rule in enumerate(rules, 1))
+    return tuple(_read_rule(number, rule) for number, rule in enumerate(rules, 1)), cache
 
 
-def write(rules: Sequence[Rule]) -> dict[str, Any]:
-    return {"rules": [_write_rule(rule) for rule in rules]}
+def write(rules: Sequence[Rule], cache: CacheRounding | None = None) -> dict[str, Any]:
+    config = {"rules": [_write_rule(rule) for rule in rules]}
+    return config if cache is None else config | {"kv_cache": cache.to_dict()}
 
 
 def _read_rule(number: int, rule: object) -> Rule:
@@ -36,6 +43,8 @@ def _read_rule(number: int, rule: object) -> Rule:
         options = {key: word(fields[key]) for key in _OPTIONS if fields.get(key) is not None}
         if "double_quant" in options:
             options["double_quant"] = _scales_per_factor(options["double_quant"])
+        if "activations" in options:
+            options["activations"] = read_activations(options["activations"])
         if scheme is not None:
             return Rule(match.strip(), dataclasses.replace(Scheme.parse(scheme), **options))
         if options:
@@ -54,4 +63,7 @@ def _write_rule(rule: Rule) -> dict[str, Any]:
     if (scheme := rule.scheme) is None:
         return {"match": rule.match, "scheme": None}
     changed = [key for key in _OPTIONS if getattr(scheme, key) != getattr(stored(scheme), key)]
-    return {"match": rule.match, "scheme": str(scheme)} | {k: getattr(scheme, k) for k in changed}
+    options = {key: getattr(scheme, key) for key in changed}
+    if scheme.activations is not None:
+        options["activations"] = scheme.activations.to_dict()
+    return {"match": rule.match, "scheme": str(scheme)} | options

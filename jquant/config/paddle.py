@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jquant.activations import OBSERVERS
 from jquant.config import values
 from jquant.errors import suggest
 
@@ -16,8 +17,8 @@ WEIGHT_ONLY = ("weight_only_int8", "weight_only_int4")
 QLORA = ("nf4", "fp4")
 _UNMERGEABLE = (*WEIGHT_ONLY, "llm.int8", "a8w8")
 _ALGORITHMS = (*_UNMERGEABLE, *QLORA, "a8w8linear", "a8w4linear", "fp8linear")
-_QUANT_TYPES = (*WEIGHT_ONLY, "a8w8", "a8w8c8", "a8w8_fp8", "a8w8c8_fp8")
-_ACT_METHODS = ("abs_max", "abs_max_channel_wise", "avg")
+STATIC = ("a8w8", "a8w8c8", "a8w8_fp8", "a8w8c8_fp8")
+_QUANT_TYPES = (*WEIGHT_ONLY, *STATIC)
 _GRADIENT_TYPES = {"hybrid": "float8_e5m2", "e4m3": "float8_e4m3fn"}
 _READERS: dict[type, Any] = {bool: values.boolean, int: values.integer, float: values.number}
 
@@ -68,6 +69,9 @@ class PaddleConfig:
             else:
                 message = f"The Paddle config's unknown key {name!r} has no effect."
                 warnings.warn(message + suggest(name, DEFAULTS), stacklevel=2)
+        # As in PaddleNLP, the field records "avg" as "abs_max", since both end in one number.
+        self._averages = self.act_quant_method == "avg"
+        self.act_quant_method = self.act_quant_method.replace("avg", "abs_max")
 
     @classmethod
     def from_dict(
@@ -116,6 +120,12 @@ class PaddleConfig:
 DEFAULTS: dict[str, Any] = {field.name: field.default for field in dataclasses.fields(PaddleConfig)}
 
 
+def observer(config: PaddleConfig) -> str:
+    """The `act_quant_method` that was asked for."""
+    method = config.act_quant_method
+    return "avg" if config._averages and method == "abs_max" else method
+
+
 def _read(name: str, value: Any) -> Any:
     if value is None:
         return DEFAULTS[name]
@@ -128,7 +138,7 @@ def _read(name: str, value: Any) -> Any:
         case "quant_type":
             return values.choice(name, value, _QUANT_TYPES)
         case "act_quant_method":
-            return values.choice(name, value, _ACT_METHODS).replace("avg", "abs_max")
+            return values.choice(name, value, OBSERVERS)
         case "ignore_modules":
             return _patterns(name, value)
         case "weight_block_size":

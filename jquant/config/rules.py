@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 
+from jquant.activations import CacheRounding
 from jquant.scheme import Scheme
 
 KINDS = ("linear", "embedding")
@@ -33,10 +34,20 @@ class Rule:
     def is_catch_all(self) -> bool:
         return not self.match.strip("*.")
 
+    def scheme_of(self, kind: str) -> Scheme | None:
+        """An embedding's inputs are ids, so it has no activations."""
+        if self.scheme is None or kind == "linear":
+            return self.scheme
+        return dataclasses.replace(self.scheme, activations=None)
+
     def matches(self, name: str) -> bool:
         pattern = self.match if self.syntax == "regex" else canonical(self.match)
         fits = _SYNTAXES[self.syntax]
         return fits(name, self.match) or fits(canonical(name), pattern)
+
+
+# What a config says, in any dialect.
+Reading = tuple[tuple[Rule, ...], CacheRounding | None]
 
 
 def _fits_glob(name: str, pattern: str) -> bool:

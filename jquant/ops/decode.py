@@ -9,6 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jquant.array import QuantArray, check, matrix_size
 from jquant.layout import BLOCK, LAYOUTS
+from jquant.ops.rounding import rotated
 from jquant.quantizer.codes import decode
 from jquant.scheme import tile_sizes
 
@@ -53,7 +54,7 @@ def _dequantize(q: QuantArray) -> jax.Array:
     def spread(grid: jax.Array, rows: int, columns: int) -> jax.Array:
         return _repeat(_repeat(grid, rows, inputs, axis=0), columns, outputs, axis=1)
 
-    return _oriented(q, _unpermuted(q, _values(q, codes, spread)))
+    return _finished(q, _restored(q, _values(q, codes, spread)))
 
 
 @functools.partial(jax.jit, static_argnames="axis")
@@ -71,7 +72,7 @@ def _take_in_range(q: QuantArray, indices: jax.Array, axis: int) -> jax.Array:
     if q.ndim > 2:
         return jax.vmap(lambda member: _take_in_range(member, indices, axis - 1))(q)
     along_inputs = (axis == 0) != q.spec.transposed
-    return _oriented(q, (_take_inputs if along_inputs else _take_outputs)(q, indices))
+    return _finished(q, (_take_inputs if along_inputs else _take_outputs)(q, indices))
 
 
 def _take_outputs(q: QuantArray, indices: jax.Array) -> jax.Array:
@@ -81,10 +82,20 @@ def _take_outputs(q: QuantArray, indices: jax.Array) -> jax.Array:
     def spread(grid: jax.Array, rows: int, columns: int) -> jax.Array:
         return _repeat(grid[:, indices // columns], rows, inputs, axis=0)
 
-    return _unpermuted(q, _values(q, codes, spread))
+    return _restored(q, _values(q, codes, spread))
 
 
 def _take_inputs(q: QuantArray, indices: jax.Array) -> jax.Array:
+    if side := _hadamard(q):
+        blocks = _stored_inputs(q, (indices[:, None] // side * side + jnp.arange(side)).ravel())
+        blocks = rotated(blocks, side, axis=0)
+        values = blocks[jnp.arange(len(indices)) * side + indices % side]
+    else:
+        values = _stored_inputs(q, indices)
+    return values if q.input_scale is None else values * q.input_scale[indices]
+
+
+def _stored_inputs(q: QuantArray, indices: jax.Array) -> jax.Array:
     _, outputs = matrix_size(q)
     at = indices if q.order is None else jnp.argsort(q.order)[indices]
     blocks = LAYOUTS[q.spec.layout].unpack(q.codes[at // BLOCK, None], q.scheme.bits)
@@ -109,19 +120,26 @@ def _values(q: QuantArray, codes: jax.Array, spread: Spread) -> jax.Array:
 
     values = decode(codes, q.scheme)
     values = two_level("scale") * (values if q.zero is None else values - grid("zero"))
-    values = values if q.offset is None else values + two_level("offset")
-    # A weight near the end of its type's range may have been rounded past it.
-    largest = float(jnp.finfo(q.dtype).max)
-    return jnp.clip(values, -largest, largest).astype(q.dtype)
+    return values if q.offset is None else values + two_level("offset")
 
 
 def _repeat(grid: jax.Array, times: int, length: int, axis: int) -> jax.Array:
     return jax.lax.slice_in_dim(jnp.repeat(grid, times, axis), 0, length, axis=axis)
 
 
-def _unpermuted(q: QuantArray, values: jax.Array) -> jax.Array:
-    return values if q.order is None else values[jnp.argsort(q.order)]
+def _hadamard(q: QuantArray) -> int:
+    return q.spec.activations.hadamard if q.spec.activations else 0
 
 
-def _oriented(q: QuantArray, values: jax.Array) -> jax.Array:
+def _restored(q: QuantArray, values: jax.Array) -> jax.Array:
+    """From the stored inputs to the layer's own."""
+    values = values if q.order is None else values[jnp.argsort(q.order)]
+    values = rotated(values, _hadamard(q), axis=0)
+    return values if q.input_scale is None else values * q.input_scale
+
+
+def _finished(q: QuantArray, values: jax.Array) -> jax.Array:
+    # A weight near the end of its type's range may have been rounded past it.
+    largest = float(jnp.finfo(q.dtype).max)
+    values = jnp.clip(values, -largest, largest).astype(q.dtype)
     return values.T if q.spec.transposed else values

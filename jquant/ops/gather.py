@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import ArrayLike
 
 from jquant.array import QuantArray
 from jquant.cpu import ffi
@@ -14,14 +13,16 @@ from jquant.ops.decode import resolve_indices
 from jquant.ops.rules import Plan, differentiable, planned_matmul
 
 
-def gathered_matmul(x: jax.Array, q: QuantArray, index: ArrayLike, plan: Plan) -> jax.Array:
-    index = jnp.asarray(index)
+def check_index(x: jax.Array, q: QuantArray, index: jax.Array) -> None:
     rows = x.shape[:-1]
     if q.ndim != 3 or index.ndim > len(rows) or jnp.broadcast_shapes(index.shape, rows) != rows:
         raise ValueError(
             f"With an index, the weight must be a stack [members, in, out] and the index must "
             f"broadcast to x.shape[:-1]; got {q.shape}, {index.shape} and {x.shape}."
         )
+
+
+def gathered_matmul(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) -> jax.Array:
     return _gathered_matmul(x, q, resolve_indices(index, q.shape[0]), plan)
 
 

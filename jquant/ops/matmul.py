@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jquant.array import QuantArray, check, float_dtype
+from jquant.array import QuantArray, check, float_dtype, has_inputs, input_parts
 from jquant.errors import check_choice
 from jquant.ops import backends
-from jquant.ops.gather import gathered_matmul
+from jquant.ops.gather import check_index, gathered_matmul
+from jquant.ops.inputs import prepared_gather, prepared_matmul
 from jquant.ops.rules import Plan, planned_matmul
 
 # "exact", "fast", or anything that `lax.dot_general` takes, which means exact.
@@ -29,7 +30,8 @@ def matmul(
 ) -> jax.Array:
     """`x @ dequantize(q)`, without building the float weight.
 
-    Shapes broadcast and types promote as in `jnp.matmul`. Sums are float32.
+    Shapes broadcast and types promote as in `jnp.matmul`. Sums are float32. If the weight was
+    packed with `activations`, x goes through those first, at any precision.
 
     Args:
         x: Activations [..., in].
@@ -44,7 +46,9 @@ def matmul(
     if index is None:
         return matmul_each(x, [q], implementation=implementation, precision=precision)[0]
     x = jnp.asarray(x)
-    return gathered_matmul(x, q, index, _plan(x, q, implementation, precision))
+    plan, index = _plan(x, q, implementation, precision), jnp.asarray(index)
+    check_index(x, q, index)
+    return (prepared_gather if _prepares(q) else gathered_matmul)(x, q, index, plan)
 
 
 def matmul_each(
@@ -53,16 +57,30 @@ def matmul_each(
     """`matmul` of one x with each weight; in a single kernel, where the weights allow."""
     x = jnp.asarray(x)
     plans = [_plan(x, q, implementation, precision) for q in weights]
-    if len(set(plans)) == 1 and all(q.ndim == 2 and q.order is None for q in weights):
-        return planned_matmul(x, tuple(weights), plans[0])
+    if len(set(plans)) == 1 and all(_shares_inputs(q, weights[0]) for q in weights):
+        return _product(x, tuple(weights), plans[0])
     jnp.broadcast_shapes(x.shape[:-2], *(q.shape[:-2] for q in weights))
-    return [planned_matmul(x, (q,), plan)[0] for q, plan in zip(weights, plans, strict=True)]
+    return [_product(x, (q,), plan)[0] for q, plan in zip(weights, plans, strict=True)]
 
 
 def check_options(implementation: str, precision: Precision) -> None:
     check_choice("implementation", implementation, backends.IMPLEMENTATIONS)
     if not isinstance(precision, lax.Precision | lax.DotAlgorithmPreset | tuple | None):
         check_choice("precision", precision, ("exact", "fast", *_LAX_PRECISIONS))
+
+
+def _product(x: jax.Array, weights: tuple[QuantArray, ...], plan: Plan) -> list[jax.Array]:
+    return (prepared_matmul if _prepares(weights[0]) else planned_matmul)(x, weights, plan)
+
+
+def _prepares(q: QuantArray) -> bool:
+    """A product that contracts the outputs has no inputs to treat, and decodes the weight."""
+    return has_inputs(q) and not q.spec.transposed
+
+
+def _shares_inputs(q: QuantArray, first: QuantArray) -> bool:
+    alike = q.spec.activations == first.spec.activations and _prepares(q) == _prepares(first)
+    return alike and q.ndim == 2 and q.order is None and not input_parts(q)
 
 
 def _plan(x: jax.Array, q: QuantArray, implementation: str, precision: Precision) -> Plan:

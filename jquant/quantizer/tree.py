@@ -1,7 +1,9 @@
 """Quantizes the layers in a tree of parameters, or those that a framework found in a model."""
 
+import functools
 import math
 import re
+import warnings
 import zlib
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -10,13 +12,15 @@ import jax
 import jax.numpy as jnp
 
 from jquant import trees
-from jquant.array import QuantArray, is_packed, matrix_size
+from jquant.activations import Activations
+from jquant.array import QuantArray, has_inputs, is_packed, matrix_size
 from jquant.config.assign import Layer, assign
 from jquant.config.config import ConfigLike, QuantConfig, as_config, rule_for
 from jquant.config.rules import canonical
 from jquant.contraction import View
 from jquant.errors import naming
 from jquant.quantizer.foreign import stored_for
+from jquant.quantizer.inputs import Inputs, quantize_with_inputs, without_data
 from jquant.quantizer.quantize import quantize
 from jquant.scheme import Scheme
 from jquant.spec import padding_for
@@ -103,6 +107,10 @@ def pack_sites(
     """Each site's packed weight, or None where it stays float. The smallest is packed first."""
     packed = {site.identity: site.weight for site in sites if is_packed(site.weight)}
     todo = [] if config is None else _schemes(sites, as_config(config))
+    for site, scheme in todo:
+        if not is_packed(site.weight):
+            with naming(site.name):
+                without_data(scheme)  # Raises before any weight is donated.
     for site, scheme in sorted(todo, key=lambda pair: pair[0].weight.size):
         packed[site.identity] = _pack(site, scheme, key)
         users = [other.identity for other in sites if other.weight is site.weight]
@@ -124,16 +132,36 @@ def packed_axis_names(site: Site, names: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def quantize_layer(
-    name: str, weight: Any, scheme: Scheme, axis: int, key: jax.Array | None = None
+    name: str,
+    weight: Any,
+    scheme: Scheme,
+    axis: int,
+    key: jax.Array | None = None,
+    inputs: Inputs | None = None,
 ) -> QuantArray:
     """`quantize`, with errors that name the layer. A weight packed that way already is kept."""
     with naming(name):
         if is_packed(weight) and weight.scheme == stored_for(scheme, *matrix_size(weight)):
-            return weight
+            return weight if scheme.activations is None else _with_activations(weight, scheme)
         if scheme.rounding == "stochastic":
-            key = jax.random.key(0) if key is None else key
-            return quantize(weight, scheme, axis=axis, key=jax.random.fold_in(key, _hash(name)))
-        return quantize(weight, scheme, axis=axis)
+            key = jax.random.fold_in(jax.random.key(0) if key is None else key, _hash(name))
+        pack = functools.partial(quantize, key=key if scheme.rounding == "stochastic" else None)
+        if scheme.activations is None or is_packed(weight):
+            return pack(weight, scheme, axis=axis)
+        return quantize_with_inputs(jnp.asarray(weight), scheme, axis == -1, pack, inputs)
+
+
+def _with_activations(q: QuantArray, scheme: Scheme) -> QuantArray:
+    """A packed weight can take on a dynamic rounding, which leaves its codes as they are."""
+    how = scheme.activations or Activations()
+    if has_inputs(q) and q.spec.activations == how.stored():
+        return q
+    if has_inputs(q) or how.hadamard:
+        raise ValueError(
+            f"{q!r} is packed already, and not for activations that are {how}. Start from the "
+            "float weight."
+        )
+    return without_data(scheme).attach(q)
 
 
 def _schemes(sites: Sequence[Site], config: QuantConfig) -> list[tuple[Site, Scheme]]:
@@ -149,6 +177,9 @@ def _schemes(sites: Sequence[Site], config: QuantConfig) -> list[tuple[Site, Sch
             layers.append(Layer(site.name, site.kind, tied_to, count if site.stack else 1))
     if not layers:
         raise ValueError("The tree has no matrix named 'kernel' or 'embedding' to quantize.")
+    if config._kv_cache is not None:
+        message = "The config's KV cache has no effect here: only load_model's models have one."
+        warnings.warn(message, stacklevel=2)
     schemes = assign(config, layers)
     return [(site, scheme) for site in owners.values() if (scheme := schemes[site.name])]
 
