@@ -8,6 +8,7 @@ from flax import nnx
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
 from jquant.array import is_packed
+from jquant.models.streaming import is_stored
 
 Keys = tuple[Any, ...]
 
@@ -18,7 +19,7 @@ def as_tree(tree_or_model: Any) -> Any:
 
 def flatten(tree: Any) -> tuple[list[tuple[Keys, Any]], Any]:
     """Each leaf with its keys, and the tree's structure. A QuantArray is one leaf."""
-    leaves, structure = jax.tree.flatten_with_path(tree, is_leaf=is_packed)
+    leaves, structure = jax.tree.flatten_with_path(tree, is_leaf=_is_weight)
     return [(_keys(path), leaf) for path, leaf in leaves], structure
 
 
@@ -40,6 +41,10 @@ def plain_key(key: Any) -> Any:
 def is_box(path: Keys) -> bool:
     """Whether a path ends inside one of Flax's wrappers, `nnx.Variable` or `nn.Partitioned`."""
     return path[-1:] == (GetAttrKey("value"),)
+
+
+def _is_weight(node: object) -> bool:
+    return is_packed(node) or is_stored(node)
 
 
 def _keys(path: Keys) -> Keys:

@@ -1,9 +1,10 @@
 """Writes a checkpoint."""
 
 import json
+import math
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,19 +43,33 @@ def write_checkpoint(
             f"{path / CONFIG} describes a model, and saving a tree there would lose it. "
             "Choose another folder, or use the model's own `save`."
         )
-    header = {"format_version": FORMAT_VERSION} | ({} if tree is None else {"tree": tree})
-    metadata = {"format": "pt", "jquant": json.dumps(header, separators=(",", ":"))}
     with atomic.replacing(path) as draft:
         if files is None and path.suffix == ".safetensors" and not path.is_dir():
-            arrays = {name: array for group in _groups(tensors) for name, array in group.items()}
-            shards.write_file(draft, arrays, metadata)
+            write_shard(draft, tensors, tree)
             return
         draft.mkdir()
-        shards.write(draft, _groups(tensors), metadata)
-        for name, content in (files or {CONFIG: json.dumps(_TREE_CONFIG).encode()}).items():
-            (draft / name).write_bytes(content)
-        # Another model's tokenizer must not outlive it.
-        _keep_other_files(path, draft, outdated=() if files is None else COMPANIONS)
+        shards.write(draft, _groups(tensors), _metadata(tree))
+        _add_files(draft, files, old=path)
+
+
+def write_shard(path: Path, tensors: Iterable[tuple[str, Tensor]], tree: Any = None) -> None:
+    arrays = {name: array for group in _groups(tensors) for name, array in group.items()}
+    shards.write_file(path, arrays, _metadata(tree))
+
+
+def assemble(path: Path, written: Sequence[Path], files: Mapping[str, bytes]) -> None:
+    """As `write_checkpoint`, from what `write_shard` wrote. Those files stay where they are."""
+    path = path.expanduser()
+    check_destination(path)
+    with atomic.replacing(path) as draft:
+        draft.mkdir()
+        sizes = []
+        for number, shard in enumerate(written):
+            _link_or_copy(str(shard), str(draft / str(number)))
+            entries = shards.scan(shard)[0].items()
+            sizes.append({name: math.prod(e.shape) * e.dtype.itemsize for name, e in entries})
+        shards.name_shards(draft, sizes)
+        _add_files(draft, files, old=path)
 
 
 def check_destination(path: Path) -> None:
@@ -78,6 +93,18 @@ def _is_ours(path: Path) -> bool:
         return named and "jquant" in shards.scan(path)[1]
     except (OSError, ValueError):
         return False
+
+
+def _metadata(tree: Any) -> dict[str, str]:
+    header = {"format_version": FORMAT_VERSION} | ({} if tree is None else {"tree": tree})
+    return {"format": "pt", "jquant": json.dumps(header, separators=(",", ":"))}
+
+
+def _add_files(draft: Path, files: Mapping[str, bytes] | None, old: Path) -> None:
+    for name, content in (files or {CONFIG: json.dumps(_TREE_CONFIG).encode()}).items():
+        (draft / name).write_bytes(content)
+    # Another model's tokenizer must not outlive it.
+    _keep_other_files(old, draft, outdated=() if files is None else COMPANIONS)
 
 
 def _groups(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, np.ndarray]]:

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,14 +28,19 @@ def refuse_overwriting(source: str, out: Path) -> None:
 
 def load(model: str, quant: str | None, **options: Any) -> "LanguageModel":
     """`load_model`, with a progress bar on stderr while it quantizes."""
+    from jquant.models.loading import load_model
+
+    with quantizing() as progress:
+        return load_model(model, quant, progress=None if quant is None else progress, **options)
+
+
+@contextmanager
+def quantizing() -> Iterator[Callable[[str, int, int], None]]:
+    """Gives a `progress` for `load_model`, which draws a bar on stderr once it is called."""
     from rich.console import Console
     from rich.progress import Progress, TextColumn
 
-    from jquant.models.loading import load_model
-
     _keep_compiled_programs()
-    if quant is None:
-        return load_model(model, **options)
     layer = TextColumn("{task.fields[layer]}", markup=False)
     bar = Progress(*Progress.get_default_columns(), layer, console=Console(stderr=True))
     task = bar.add_task("Quantizing", layer="")
@@ -44,9 +50,8 @@ def load(model: str, quant: str | None, **options: Any) -> "LanguageModel":
         bar.start()  # Not before now, as a download draws bars of its own.
 
     try:
-        lm = load_model(model, quant, progress=advance, **options)
+        yield advance
         bar.update(task, layer="")
-        return lm
     finally:
         if bar.live.is_started:
             bar.stop()
@@ -66,11 +71,12 @@ def _keep_compiled_programs() -> None:
     """Turns on JAX's persistent cache, unless the user has set it up or its folder is read-only."""
     import jax
 
+    from jquant.models.shelf import cache_folder
+
     if "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return
     try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jquant"
-        folder.mkdir(parents=True, exist_ok=True)
+        folder = cache_folder()
     except (OSError, RuntimeError):
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))

@@ -1,0 +1,50 @@
+"""`jax.export` for functions of packed weights, whose programs call jquant's CPU kernels."""
+
+import re
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+import jquant.models.cache  # noqa: F401  Registers the types that an export may hold.
+from jquant.cpu import ffi, library
+
+__all__ = ["deserialize", "export"]
+
+
+def export(
+    function: Any,
+    *,
+    platforms: Sequence[str] | None = None,
+    disabled_checks: Sequence[jax.export.DisabledSafetyCheck] = (),
+) -> Callable[..., jax.export.Exported]:
+    """As `jax.export.export`, but the program may call the CPU kernels.
+
+    Call the result with the jitted `function`'s arguments, or their shapes, and `serialize` that.
+    """
+    checks = [*disabled_checks, *map(jax.export.DisabledSafetyCheck.custom_call, _targets())]
+    return jax.export.export(function, platforms=platforms, disabled_checks=checks)
+
+
+def deserialize(data: bytes | bytearray) -> jax.export.Exported:
+    """As `jax.export.deserialize`, and makes the kernels known to this process.
+
+    An export is a program. Load only those that you trust.
+    """
+    try:
+        exported = jax.export.deserialize(bytearray(data))
+        program = exported.mlir_module()
+    except (struct.error, IndexError, TypeError, NotImplementedError) as error:
+        raise ValueError(
+            f"These bytes are not an export, or one that is cut short ({error}). "
+            "Write all that `serialize` returns."
+        ) from None
+    if missing := set(re.findall(r"custom_call @(jquant_\w+)", program)) - set(_targets()):
+        cause = library.obstacle() or "another version of jquant made it. Export it again"
+        raise ValueError(f"The export calls the kernel {min(missing)}, but {cause}.")
+    return exported
+
+
+def _targets() -> list[str]:
+    return [] if library.obstacle() else ffi.targets()
