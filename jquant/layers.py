@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -14,6 +15,7 @@ from jquant.ops.matmul import Precision, matmul_each
 from jquant.quantizer.foreign import stored_for
 from jquant.quantizer.quantize import quantize
 from jquant.scheme import Scheme
+from jquant.sharding.trees import annotated
 
 SchemeLike = str | Scheme | None
 
@@ -26,7 +28,10 @@ def packed_initializer(
     def initialize(key: jax.Array, *args: Any) -> Any:
         rounding_key = jax.random.fold_in(key, 1)
         floats = initializer(key, *args)
-        return jax.tree.map(lambda w: quantize(w, scheme, axis=axis, key=rounding_key), floats)
+        packed = jax.tree.map(lambda w: quantize(w, scheme, axis=axis, key=rounding_key), floats)
+        if isinstance(packed, nn.Partitioned):
+            return packed.replace(value=annotated(packed.value, packed))
+        return packed
 
     return initialize
 

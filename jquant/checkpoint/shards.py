@@ -2,9 +2,10 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -29,6 +30,11 @@ _DTYPES = {
 }
 
 
+# A slice of each of a tensor's first axes.
+Box = tuple[slice, ...]
+_ALL: Any = slice(None)
+
+
 class Entry(NamedTuple):
     """Where a tensor lies."""
 
@@ -37,14 +43,29 @@ class Entry(NamedTuple):
     dtype: np.dtype
     shape: tuple[int, ...]
 
-    def read(self) -> np.ndarray:
+    def read(self, box: Box = ()) -> np.ndarray:
+        """The tensor, or a box of it, for which no other byte is read."""
+        spans = [range(size)[part] for size, part in zip_longest(self.shape, box, fillvalue=_ALL)]
         # A mapping would count every page read against the process's memory.
-        array = np.empty(self.shape, self.dtype)
-        with open(self.file, "rb") as file:
-            file.seek(self.offset)
-            if file.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
-                raise OSError(f"{self.file} was cut short while it was being read.")
+        array = np.empty([len(span) for span in spans], self.dtype)
+        starts = self._run_starts(spans) if array.size else []
+        runs = array.reshape(-1).view(np.uint8).reshape(len(starts), -1 if starts else 0)
+        with open(self.file, "rb", buffering=0) as file:
+            for start, run in zip(starts, runs, strict=True):
+                file.seek(self.offset + start * self.dtype.itemsize)
+                while len(run):
+                    if not (count := file.readinto(run.data)):
+                        raise OSError(f"{self.file} was cut short while it was being read.")
+                    run = run[count:]
         return array
+
+    def _run_starts(self, spans: Sequence[range]) -> list[int]:
+        """Where each unbroken run of a box's elements starts."""
+        partial = [axis for axis, span in enumerate(spans) if len(span) < self.shape[axis]]
+        if not partial:
+            return [0]
+        firsts = [*spans[: partial[-1]], *(span[:1] for span in spans[partial[-1] :])]
+        return np.ravel_multi_index(np.ix_(*firsts), self.shape).ravel().tolist()
 
 
 def scan(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
@@ -136,7 +157,7 @@ def write(
         pending |= group
         size += group_size
     flush()
-    _name_shards(folder, shards)
+    name_shards(folder, shards)
 
 
 def write_file(path: Path, arrays: Mapping[str, np.ndarray], metadata: dict[str, str]) -> None:
@@ -154,7 +175,7 @@ def write_file(path: Path, arrays: Mapping[str, np.ndarray], metadata: dict[str,
     os.chmod(path, mode)
 
 
-def _name_shards(folder: Path, shards: list[dict[str, int]]) -> None:
+def name_shards(folder: Path, shards: list[dict[str, int]]) -> None:
     if len(shards) == 1:
         os.rename(folder / "0", folder / SINGLE)
         return

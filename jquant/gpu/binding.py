@@ -40,8 +40,8 @@ def _choose(rows: int, q: QuantArray, partitioned: bool) -> Product | str:
         return xla_matmul
     if partitioned:
         return (
-            "a GPU kernel would gather its operands from every device; call it inside "
-            "jax.shard_map, over all the mesh's axes"
+            "a GPU kernel would gather its operands from every device; place the weight with "
+            "jquant.shard, or multiply inside jax.shard_map"
         )
     if support.can_run() and (failure := selfcheck.failure(q, chosen, card)):
         return (

@@ -16,7 +16,7 @@ from jquant.gpu import kernel
 from jquant.layout import LAYOUTS
 from jquant.ops.decode import dequantize
 from jquant.scheme import grid_shape
-from jquant.spec import GRIDS, Spec, padding_for
+from jquant.spec import GRIDS, Spec
 from pallas_kernels.tiles import Card, Tiles
 
 
@@ -33,7 +33,7 @@ def failure(q: QuantArray, tiles: Tiles, card: Card) -> str | None:
     """How the kernel for activations of type `q.dtype` goes wrong, or None if it does not."""
     grids = tuple((name, part.dtype) for name, part in parts(q).items() if name in GRIDS)
     tiles = dataclasses.replace(tiles, splits=min(tiles.splits, 2))
-    return _failure(Variant(q.spec._replace(padding=(0, 0)), grids, tiles, card))
+    return _failure(Variant(q.spec._replace(size=(0, 0)), grids, tiles, card))
 
 
 @functools.cache
@@ -70,7 +70,7 @@ def sample(
 ) -> QuantArray:
     """A weight [..., in, out] of random codes, with grids of the given types."""
     *stack, inputs, outputs = shape
-    spec, table = spec._replace(padding=padding_for(inputs, outputs)), spec.scheme.table
+    spec, table = spec._replace(size=(inputs, outputs)), spec.scheme.table
     padded = *stack, inputs + spec.padding[0], outputs + spec.padding[1]
     codes = rng.choice(np.flatnonzero(np.isfinite(table)), padded).astype(np.uint32)
     arrays = {"codes": LAYOUTS[spec.layout].pack(codes, spec.scheme.bits)}

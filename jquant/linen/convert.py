@@ -20,6 +20,7 @@ from jquant.linen.weight import Plan, Weight
 from jquant.ops.matmul import Precision, check_options
 from jquant.quantizer.tree import Site, pack_sites, packed_axis_names, site_of
 from jquant.report import NOT_FUSED
+from jquant.sharding.trees import annotated
 
 M = TypeVar("M", bound=nn.Module)
 Plans = Mapping[trees.Keys, Plan]
@@ -54,7 +55,7 @@ def quantize_model(
     options = contraction.Options(implementation, precision)
     cls = getattr(type(module), "_float_class", type(module))
     params = flat_params(variables)
-    uses = survey(_recast(module, cls), variables, example_args, example_kwargs)
+    uses = survey(recast(module, cls), variables, example_args, example_kwargs)
     sites = _sites(params, uses)
 
     plans = {}
@@ -64,7 +65,7 @@ def quantize_model(
         if q is not None and not is_packed(uses[path].like):
             params[path] = _in_place_of(params[path], site, q)
             plans[path] = _plan(trees.dotted(path), uses[path], site, q, options)
-    return _recast(module, _subclass(cls, plans)), _with_params(variables, params, plans)
+    return recast(module, _subclass(cls, plans)), _with_params(variables, params, plans)
 
 
 def _sites(params: Mapping[trees.Keys, Any], uses: Mapping[trees.Keys, Use]) -> dict[Any, Site]:
@@ -110,7 +111,7 @@ def _with_params(
     return flax.core.freeze(result) if isinstance(variables, flax.core.FrozenDict) else result
 
 
-def _recast(module: M, cls: type) -> M:
+def recast(module: M, cls: type) -> M:
     fields = (field.name for field in dataclasses.fields(module) if field.init)
     return cls(**{name: getattr(module, name) for name in fields})
 
@@ -145,5 +146,5 @@ def _boxed(variables: Mapping[str, Any], plans: Plans) -> dict[str, Any]:
                 f"{plan.name} must be a packed weight of {plan.shape}, but the variables have "
                 f"{q if is_packed(q) else type(q).__name__}. Pass those from quantize_model."
             )
-        params[path] = Weight(q, plan)
+        params[path] = Weight(annotated(q, params[path]), plan)
     return {**variables, "params": traverse_util.unflatten_dict(params)}

@@ -11,6 +11,7 @@ from jquant import layers
 from jquant.array import QuantArray
 from jquant.layers import SchemeLike
 from jquant.ops.matmul import Precision
+from jquant.sharding.trees import annotated
 
 
 class QuantDense(nn.Dense):
@@ -89,7 +90,9 @@ def _packed_param(
 ) -> QuantArray:
     # `param` would trace the quantizer at every call, only to compare shapes.
     if layer.has_variable("params", name):
-        weight = nn.meta.unbox(layer.get_variable("params", name))
+        box = layer.get_variable("params", name)
     else:
-        weight = layer.param(name, initializer, shape, layer.param_dtype)
+        box = layer.param(name, initializer, shape, layer.param_dtype, unbox=False)
+    # Flax would give the same spec to every leaf, whatever its shape.
+    weight = annotated(box.value, box) if isinstance(box, nn.Partitioned) else nn.meta.unbox(box)
     return layers.checked(".".join(layer.path) or type(layer).__name__, weight, layer.scheme, shape)

@@ -10,6 +10,7 @@ from jquant.array import QuantArray
 from jquant.layers import SchemeLike
 from jquant.ops.matmul import Precision, check_options
 from jquant.quantizer.quantize import quantize
+from jquant.sharding.trees import annotated
 
 
 class Packed(nnx.Variable):
@@ -42,7 +43,7 @@ class QuantLinear(nnx.Linear):
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         shape = self.in_features, self.out_features
-        kernel = layers.checked("QuantLinear", self.kernel.get_value(), self.scheme, shape)
+        kernel = layers.checked("QuantLinear", _weight(self.kernel), self.scheme, shape)
         bias = None if self.bias is None else self.bias[...]
         (inputs,) = self.promote_dtype((inputs,), dtype=self.dtype, inexact=False)
         dtype = self.preferred_element_type or self.dtype
@@ -83,13 +84,17 @@ class QuantEmbed(nnx.Embed):
 
     def _table(self) -> QuantArray:
         shape = self.num_embeddings, self.features
-        return layers.checked("QuantEmbed", self.embedding.get_value(), self.scheme, shape)
+        return layers.checked("QuantEmbed", _weight(self.embedding), self.scheme, shape)
+
+
+def _weight(variable: nnx.Variable) -> Any:
+    return annotated(variable.get_value(), variable)
 
 
 def _pack(weight: nnx.Variable, scheme: Any, axis: int, rngs: nnx.Rngs) -> Any:
     # Drawing a key only when it is needed keeps later layers' weights those of the float model.
     key = rngs.params() if getattr(scheme, "rounding", None) == "stochastic" else None
-    packed = Packed(quantize(weight[...], scheme, axis=axis, key=key))
+    packed = Packed(annotated(quantize(weight[...], scheme, axis=axis, key=key), weight))
     packed.set_metadata(**weight.get_metadata())
     return packed
 

@@ -9,6 +9,7 @@ from jquant import stacks
 from jquant.array import QuantArray
 from jquant.errors import notice_once
 from jquant.nnx.layers import Packed
+from jquant.sharding.trees import annotated
 from jquant.stacks import Member, Stored
 
 
@@ -49,7 +50,7 @@ class Converted(Packed):
                 f"{layer} was given a whole stack of weights, {self.shape}. Packed weights are no "
                 "nnx.Param: add jquant.nnx.Packed to the filter that scans or maps the parameters."
             )
-        return self.get_raw_value()
+        return annotated(self.get_raw_value(), self)
 
     @property  # type: ignore[misc]
     def value(self) -> jax.Array:

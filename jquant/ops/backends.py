@@ -14,6 +14,7 @@ from jquant.cpu import ffi
 from jquant.errors import notice_once
 from jquant.gpu import binding, support
 from jquant.ops.definition import xla_matmul
+from jquant.sharding import hidden
 
 Weights = tuple[QuantArray, ...]
 
@@ -36,8 +37,14 @@ class Backend(NamedTuple):
     unavailable: Callable[[], str | None] = lambda: None
 
 
+def _cpu_matmul(x: jax.Array, weights: Weights, fast: bool, _: bool) -> list[jax.Array]:
+    if not hidden.is_hidden(x, weights[0]):
+        return ffi.matmul(x, weights, fast)
+    return [hidden.product(lambda x, q: ffi.matmul(x, (q,), fast)[0], x, q) for q in weights]
+
+
 BACKENDS = {
-    "cpu": Backend("cpu", ffi.obstacle, lambda x, weights, fast, _: ffi.matmul(x, weights, fast)),
+    "cpu": Backend("cpu", ffi.obstacle, _cpu_matmul),
     "pallas": Backend(
         "cuda",
         support.obstacle,
@@ -75,24 +82,6 @@ def choose(implementation: str, q: QuantArray, dtype: jnp.dtype) -> tuple[str, .
             by = "" if reason == BACKENDS[name].unavailable() else f" by {q.scheme}"
             notice_once(f"jquant multiplies{by} in XLA, which is slower: {reason}.")
     return tuple(name for name, reason in reasons.items() if reason is None)
-
-
-def over_mesh(
-    names: tuple[str, ...], implementation: str, x: jax.Array, q: QuantArray
-) -> tuple[str, ...]:
-    """Those of the back ends that can serve operands spread over devices, outside `shard_map`."""
-    meshes = (jax.typeof(operand).sharding.mesh for operand in (x, q.codes))
-    spread = any(m.shape[axis] > 1 for m in meshes for axis in (*m.auto_axes, *m.explicit_axes))
-    if not spread or "cpu" not in names or default_platform() != "cpu":
-        return names
-    advice = "call it inside jax.shard_map to run the CPU kernel on each shard"
-    if not ffi.is_explicitly_sharded(x, q):
-        notice_once(f"jquant's matmul gathers its operands on every device; {advice}.")
-        return names
-    if implementation == "cpu":
-        raise ValueError(f"implementation='cpu' cannot take sharded operands; {advice}.")
-    notice_once(f"jquant multiplies sharded operands in XLA, which is slower; {advice}.")
-    return tuple(name for name in names if name != "cpu")
 
 
 def default_platform() -> str:

@@ -13,6 +13,8 @@ from jax.custom_derivatives import SymbolicZero
 from jquant.ops import backends
 from jquant.ops.backends import Weights
 from jquant.ops.definition import xla_matmul
+from jquant.sharding import ops as over_mesh
+from jquant.sharding.placement import is_spread
 
 Product = Callable[[jax.Array, Weights], list[jax.Array]]
 
@@ -32,13 +34,27 @@ class Plan(NamedTuple):
     fall_back: bool
     fast: bool
 
+    def for_shards(self, weights: Weights) -> "Plan":
+        """A shard may have smaller groups than its weight, which a kernel may not take."""
+        if not self.backends:
+            return self
+        asked = "auto" if self.fall_back else self.backends[0]
+        served = [backends.choose(asked, q, self.dtype) for q in weights]
+        return self._replace(
+            backends=tuple(n for n in self.backends if all(n in s for s in served))
+        )
+
 
 @functools.partial(jax.jit, static_argnames="plan")
 def planned_matmul(x: jax.Array, weights: Weights, plan: Plan) -> list[jax.Array]:
     """x times each weight. If there are several, they are matrices with no `order`."""
     x = x.astype(plan.dtype)
+    if any(is_spread(q, x) for q in weights):
+        return over_mesh.matmul(
+            lambda x, ws: planned_matmul(x, ws, plan.for_shards(ws)), x, weights
+        )
     if not plan.backends or x.size == 0 or weights[0].size == 0:
-        return _definition(x, weights)
+        return differentiable(_definition, _definition)(x, weights)
     kernel = _batchable(functools.partial(_run, plan=plan))
     return _broadcast(differentiable(kernel, _definition), x, weights)
 

@@ -1,0 +1,1 @@
+"""Packed weights over a mesh of devices."""

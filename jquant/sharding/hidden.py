@@ -1,0 +1,82 @@
+"""A kernel on Auto mesh axes, when only the compiler will know how its operands lie."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import Mesh, NamedSharding
+
+from jquant.array import QuantArray
+from jquant.errors import notice_once
+from jquant.layout import padded_size
+from jquant.sharding import guard, inside, leaves, placement
+from jquant.sharding.cuts import SIDES, Axes
+
+Kernel = Callable[[jax.Array, QuantArray], jax.Array]
+
+
+def is_hidden(x: jax.Array, q: QuantArray) -> bool:
+    mesh = placement.mesh_of(q.codes, x)
+    return bool(placement.spreads(mesh, mesh.auto_axes))
+
+
+def product(kernel: Kernel, x: jax.Array, q: QuantArray) -> jax.Array:
+    """x [*stack, rows, in] times q [*stack, in, out], with the kernel on each shard."""
+
+    def partition(mesh: Mesh, operands: Any, _: Any) -> tuple:
+        x, q = operands
+        *stack, summed, kept = _weight_axes(mesh, q)
+        taken = {axis for axes in (*stack, summed, kept) for axis in axes}
+        rows = tuple(axis for axis in _axes(x)[-2] if axis not in taken)
+        rows = () if x.shape[-2] % placement.device_count(mesh, rows) else rows
+
+        def sharding(*axes: Axes) -> NamedSharding:
+            return NamedSharding(mesh, placement.spec_of([*stack, *axes]))
+
+        def of_grid(grid: Any) -> NamedSharding:
+            return sharding(
+                *(a if n > 1 else () for a, n in zip((summed, kept), grid.shape[-2:], strict=True))
+            )
+
+        def on_device(x: jax.Array, q: QuantArray) -> jax.Array:
+            return inside.summed(kernel(x, q), summed)
+
+        return (
+            mesh,
+            on_device,
+            sharding(rows, kept),
+            (sharding(rows, summed), jax.tree.map(of_grid, q)),
+        )
+
+    function = custom_partitioning(jax.jit(lambda x, q: kernel(x, q)))
+    rule, sizes = _rule(q)
+    function.def_partition(partition, sharding_rule=rule, **sizes)
+    return function(x, q)
+
+
+def _axes(operand: Any) -> list[Axes]:
+    return placement.axes_of(operand.sharding.spec, operand.ndim)
+
+
+def _weight_axes(mesh: Mesh, q: QuantArray) -> list[Axes]:
+    """How the codes lie, without any split that would cut through a word or a group."""
+    axes = _axes(q.codes)
+    for side in SIDES:
+        held, count = (
+            padded_size(q.codes.shape, q.scheme.bits)[side],
+            placement.device_count(mesh, axes[side]),
+        )
+        if count > 1 and (reason := guard.obstacle(q, side, held // count)):
+            notice_once(f"jquant gathers {q!r}, as {reason}. Place it with jquant.shard.")
+            axes[side] = ()
+    return axes
+
+
+def _rule(q: QuantArray) -> tuple[str, dict[str, int]]:
+    """Tells the compiler that rows and outputs carry their splits over to the product."""
+    stack = "".join(f"s{axis} " for axis in range(q.ndim - 2))
+    words, sizes = ("words", {}) if q.spec.padding[1] else ("(out bits)", {"bits": q.scheme.bits})
+    grids = [f"{stack}i{at} o{at}" for at in range(1, len(leaves.matrices(q)))]
+    operands = ", ".join([f"{stack}rows in", f"{stack}blocks {words}", *grids])
+    return f"{operands} -> {stack}rows out", sizes

@@ -1,0 +1,55 @@
+"""What several processes must agree on, and what happens when one of them is lost."""
+
+import collections
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+
+def spans_hosts(tree: Any) -> bool:
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
+    return jax.process_count() > 1 and any(
+        not getattr(a, "is_fully_addressable", True)
+        for a in arrays
+        if not isinstance(a, jax.core.Tracer)
+    )
+
+
+def from_first(value: Any) -> Any:
+    """The first process's value, in every process."""
+    return multihost_utils.broadcast_one_to_all(value)
+
+
+def save(write: Callable[[Iterable[Any]], None], tensors: Iterator[Any], tree: Any) -> None:
+    """Every process helps to gather the tensors of `tree`, the first writes them, and all wait."""
+    if not spans_hosts(tree):
+        return write(tensors)
+    with noticing_loss():
+        error = None
+        try:
+            if jax.process_index() == 0:
+                write(tensors)
+        except (OSError, ValueError) as caught:
+            error = caught
+        collections.deque(tensors, 0)
+        if from_first(np.bool_(error is not None)):
+            raise error or OSError("Process 0 could not write the checkpoint; its error says why.")
+
+
+@contextmanager
+def noticing_loss() -> Iterator[None]:
+    """Names the likely cause when a collective fails."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if jax.process_count() == 1 or not any(word in str(error) for word in ("Gloo", "NCCL")):
+            raise
+        raise ConnectionError(
+            f"Process {jax.process_index()} has lost touch with another of the job's "
+            f"{jax.process_count()} processes, which has probably died: see its log. No checkpoint "
+            "is damaged. Start every process again."
+        ) from error

@@ -1,0 +1,167 @@
+"""The ops over a mesh. Each is handed the op for one device, and runs it in a `shard_map`."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh
+
+from jquant.array import QuantArray
+from jquant.sharding import cuts, inside, leaves, placement
+from jquant.sharding.cuts import INPUTS, Axes, Cut
+from jquant.sharding.placement import spec_of
+
+Weights = tuple[QuantArray, ...]
+Product = Callable[[jax.Array, Weights], list[jax.Array]]
+Resolve = Callable[[jax.Array, int], jax.Array]
+
+
+def matmul(product: Product, x: jax.Array, weights: Weights) -> list[jax.Array]:
+    """x times each weight. Weights that lie alike share a call."""
+    if x.ndim == 1:
+        return [y[..., 0, :] for y in matmul(product, x[None], weights)]
+    if (shards := weights[0].spec.shards) and shards.inside:
+        return _shard_product(product, x, weights, whole=True)
+    mesh = placement.mesh_of(*(q.codes for q in weights), x)
+    settled = tuple(_settled(q, mesh, decodes=q.spec.transposed) for q in weights)
+    if len({(_cuts(q)[-2], _cuts(q)[-1].axes) for q in settled}) > 1:
+        return [matmul(product, x, (q,))[0] for q in weights]
+    q = settled[0]
+    *stack, summed, kept = _cuts(q)
+    lead, batch = _with_stack(_batch_axes(x, x.ndim - 1, q, mesh), x.shape[:-1], stack)
+    whole = _needs_whole_inputs(q)
+    ins = spec_of([*lead, () if whole else summed.axes]), tuple(map(placement.specs, settled))
+    outs = [spec_of([*batch, kept.axes])] * len(weights)
+    ys = mapped(lambda x, ws: _shard_product(product, x, ws, whole), mesh, ins, outs)(x, settled)
+    return [_joined(y, _cuts(each)[-1:]) for y, each in zip(ys, settled, strict=True)]
+
+
+def gathered_matmul(
+    product: Callable[..., jax.Array],
+    resolve: Resolve,
+    x: jax.Array,
+    q: QuantArray,
+    index: jax.Array,
+) -> jax.Array:
+    """Each row of x times the member of the stack that it names, on the devices that hold it."""
+    mesh = placement.mesh_of(q.codes, x, index)
+    q = _settled(q, mesh, decodes=q.spec.transposed)
+    (members, summed, kept), whole = _cuts(q), _needs_whole_inputs(q)
+
+    def on_device(x: jax.Array, q: QuantArray, index: jax.Array) -> jax.Array:
+        def look(index: jax.Array) -> jax.Array:
+            rows, weight = x, q
+            if summed.pieces > 1 and q.order is not None:
+                rows = jnp.take_along_axis(x, jnp.broadcast_to(q.order[index], x.shape), -1)
+                weight = dataclasses.replace(q, order=None)
+            each = _shard_product(lambda x, ws: [product(x, *ws, index)], rows, (weight,), whole)
+            return each[0]
+
+        return inside.looked_up(look, resolve(index, members.size), members, after=1)
+
+    lead = _batch_axes(x, x.ndim - 1, q, mesh)
+    index = jnp.broadcast_to(placement.fetched(index), x.shape[:-1]) if index.ndim else index
+    x_spec = spec_of([*lead, () if whole else summed.axes])
+    ins = x_spec, placement.specs(q), spec_of(lead[: index.ndim])
+    return _joined(mapped(on_device, mesh, ins, spec_of([*lead, kept.axes]))(x, q, index), [kept])
+
+
+def dequantize(decode: Callable[[QuantArray], jax.Array], q: QuantArray) -> jax.Array:
+    mesh = placement.mesh_of(q.codes)
+    q = _settled(q, mesh, decodes=True)
+    out = spec_of([cut.axes for cut in _cuts(q)])
+    values = mapped(lambda q: decode(inside.local(q)), mesh, (placement.specs(q),), out)(q)
+    return _joined(values, _cuts(q))
+
+
+def take(
+    decode: Callable[..., jax.Array], resolve: Resolve, q: QuantArray, indices: jax.Array, axis: int
+) -> jax.Array:
+    mesh = placement.mesh_of(q.codes, indices)
+    q = _settled(q, mesh, decodes=True)
+    before, (cut, *after) = _cuts(q)[:axis], _cuts(q)[axis:]
+
+    def on_device(q: QuantArray, indices: jax.Array) -> jax.Array:
+        found = resolve(indices, cut.size)
+        return inside.looked_up(lambda i: decode(inside.local(q), i, axis), found, cut, len(after))
+
+    lead = _batch_axes(indices, indices.ndim, q, mesh)
+    out = spec_of([*(each.axes for each in before), *lead, *(each.axes for each in after)])
+    values = mapped(on_device, mesh, (placement.specs(q), spec_of(lead)), out)(q, indices)
+    return _joined(values, [*before, *map(cuts.whole, indices.shape), *after])
+
+
+def mapped(function: Callable[..., Any], mesh: AbstractMesh, ins: Any, outs: Any) -> Any:
+    """`shard_map` over all the axes that are free. It moves arguments that lie elsewhere."""
+    if not placement.spreads(mesh, axes := placement.free_axes(mesh)):
+        return function
+    options: Any = dict(in_specs=ins, out_specs=outs, axis_names=set(axes), check_vma=False)
+    over_mesh = jax.shard_map(function, mesh=mesh, **options)
+
+    def moved(spec: Any, tree: Any) -> Any:
+        return jax.tree.map(lambda array: placement.constrained(array, mesh, spec), tree)
+
+    return lambda *args: over_mesh(*jax.tree.map(moved, ins, args) if mesh.explicit_axes else args)
+
+
+def _shard_product(product: Product, x: jax.Array, weights: Weights, whole: bool) -> list[Any]:
+    """On a device: x, which is `whole` or this shard's inputs, times its shards; and the sum."""
+    q = weights[0]
+    summed = q.spec.shards.cuts[q.spec.transposed]
+    if summed.pieces > 1 and q.order is not None and not q.spec.transposed:
+        x, weights = _permuted(x, q.order), (dataclasses.replace(q, order=None),)
+    x = inside.own(x, summed) if whole else x
+    return inside.summed(product(x, tuple(map(inside.local, weights))), summed.axes)
+
+
+def _permuted(x: jax.Array, order: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(*jnp.broadcast_arrays(x, order[..., None, :]), axis=-1)
+
+
+def _needs_whole_inputs(q: QuantArray) -> bool:
+    return not _cuts(q)[-2].is_even or (q.order is not None and not q.spec.transposed)
+
+
+def _settled(q: QuantArray, mesh: AbstractMesh, decodes: bool) -> QuantArray:
+    """To decode inputs that mix, a device needs them all."""
+    q = placement.settled(q, mesh)
+    if decodes and inside.mixes_inputs(q) and q.spec.shards.cuts[INPUTS].pieces > 1:
+        return leaves.joined(q, INPUTS, placement.fetched)
+    return q
+
+
+def _cuts(q: QuantArray) -> list[Cut]:
+    return placement.cuts_of(q.shape, q.spec.transposed, q.spec.shards, placement.mesh_of(q.codes))
+
+
+def _batch_axes(x: jax.Array, rank: int, q: QuantArray, mesh: AbstractMesh) -> list[Axes]:
+    """The mesh axes of x's leading axes: none of the weight's, so that it is x that moves.
+
+    Auto axes do not show how x lies. Those that the weight leaves free are taken to split the batch.
+    """
+    taken = {axis for cut in _cuts(q) for axis in cut.axes}
+    lead = [tuple(a for a in each if a not in taken) for each in placement.typed_axes(x)[:rank]]
+    spare = tuple(axis for axis in placement.spreads(mesh, mesh.auto_axes) if axis not in taken)
+    if lead and x.shape[0] % placement.device_count(mesh, (*lead[0], *spare)) == 0:
+        lead[0] += spare
+    return lead
+
+
+def _with_stack(
+    lead: list[Axes], sizes: Sequence[int], stack: Sequence[Cut]
+) -> tuple[list[Axes], list[Axes]]:
+    """The leading axes of x and of the product. Where the weight has members, it decides."""
+    batch = [*[()] * (len(stack) + 1 - len(lead)), *lead]
+    for at, cut in enumerate(stack, -len(stack) - 1):
+        batch[at] = cut.axes if cut.size > 1 else batch[at]
+    pairs = zip(batch[-len(lead) :], sizes, strict=True)
+    return [axes if size != 1 else () for axes, size in pairs], batch
+
+
+def _joined(y: jax.Array, last: Sequence[Cut]) -> jax.Array:
+    """Drops the padding of the last axes. JAX has no unequal shards, so that gathers them."""
+    for axis, cut in enumerate(last, -len(last)):
+        y = y if cut.is_even else leaves.take(y, cuts.homes(cut), axis, placement.fetched)
+    return y
