@@ -11,10 +11,10 @@ block-diagonal Hadamard matrix, its product and the weight that it stands for ar
     y = round(((x - input_shift) * input_scale) H) W + output_shift
     dequantize(q) = input_scale * (H W)
 
-Static rounding has its peaks in `input_peak`. `output_shift` is `input_shift` times the float weight.
+Static peaks are in `input_peak`. `output_shift` is `input_shift` times the float weight.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -45,20 +45,27 @@ class Spec(NamedTuple):
         scheme: The format, and the tile of `scale`, `zero` and `offset`.
         dtype: The float type that the weight decodes to.
         transposed: Whether the weight's shape ends in [out, in], not [in, out].
-        padding: The inputs and outputs added in memory. Sizes follow from it and from the codes,
-            so they stay true for the shards of an axis that has no padding.
+        size: The inputs and outputs of the whole weight. Its shape follows from the codes and the
+            padding instead, and so stays true for a part that `shard_map` shows.
         outer_tile: The tile of `outer_scale` and `outer_offset`.
         layout: The order of the codes in memory; a key of `layout.LAYOUTS`.
         activations: How inputs are rotated and rounded, if they are.
+        shards: How `jquant.shard` cut the weight, if it did.
     """
 
     scheme: Scheme
     dtype: np.dtype
     transposed: bool
-    padding: tuple[int, int]
+    size: tuple[int, int]
     outer_tile: Tile = (None, None)
     layout: str = "panels"
     activations: Activations | None = None
+    shards: Any = None
+
+    @property
+    def padding(self) -> tuple[int, int]:
+        """The inputs and outputs added in memory."""
+        return padding_for(*self.size) if self.shards is None else self.shards.padding
 
     def tile(self, grid: str) -> Tile:
         """Of a grid, or of one of `INPUT_PARTS`, which are laid out as grids."""

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from jquant.activations import Activations, CacheRounding
 from jquant.checkpoint import shards
 from jquant.checkpoint.plain import PlainTensor, Readers, Tensor
 from jquant.errors import check_choice, naming
@@ -18,6 +19,7 @@ from jquant.interop.gguf import container
 from jquant.interop.gguf.names import is_conv1d
 from jquant.interop.gguf.reader import GgufFile
 from jquant.interop.hf import reader as hf
+from jquant.interop.hf import rounding
 from jquant.spec import GRIDS
 from jquant.textfiles import parse_json, read_json
 
@@ -43,28 +45,38 @@ MARKER = np.zeros(0, np.uint8)
 class Checkpoint(Mapping[str, Tensor]):
     """A folder, a safetensors file or a GGUF file. A tensor is read when it is asked for.
 
-    Another library's checkpoint looks as it would once converted to jquant's own format.
+    Another library's checkpoint looks as it would once converted to jquant's own format. If
+    `rounded`, that includes the rounding that it asks for, of activations and of the KV cache.
 
     Attributes:
         config: The model's config.json, or an empty dict.
         origin: `"gguf"`, or the `quant_method` in the file; None if it names none.
         tree: How `jquant.save` nested the tensors, or None.
+        entries: Where each array lies, if the files hold floats or jquant's own format.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], rounded: bool = False) -> None:
         self.path = Path(path).expanduser()
         self.config: dict[str, Any] = {}
         self.origin: str | None = None
         self.tree: Any = None
+        self.entries: dict[str, shards.Entry] = {}
         self._folder = self.path if self.path.is_dir() else self.path.parent
         self._gguf: GgufFile | None = None
         file = gguf_file(self.path)
         self._readers = self._open_safetensors() if file is None else self._open_gguf(file)
+        self._roundings: dict[str, tuple[Activations, float | None]] = {}
+        if rounded:
+            with naming(self.path):
+                self._adopt_roundings()
 
     def __getitem__(self, name: str) -> Tensor:
         with naming(f"{self.path}, tensor {name!r}"):
             tensor = self._readers[name]()
-            return tensor if self.origin in (None, "jquant") else self._imported(name, tensor)
+            tensor = tensor if self.origin in (None, "jquant") else self._imported(name, tensor)
+            if name in self._roundings and isinstance(tensor, PlainTensor):
+                return rounding.with_rounding(tensor, *self._roundings[name])
+            return tensor
 
     def __contains__(self, name: object) -> bool:
         return name in self._readers
@@ -77,8 +89,12 @@ class Checkpoint(Mapping[str, Tensor]):
 
     @property
     def activations(self) -> dict[str, dict[str, Any]]:
-        """By layer, how the file asks for activations to be rounded. jquant leaves them float."""
+        """By layer, how the file asks for activations to be rounded, where they are not."""
         return (self.config.get("quantization_config") or {}).get("activations", {})
+
+    @property
+    def kv_cache(self) -> CacheRounding | None:
+        return stored_cache(self.config.get("quantization_config") or {})
 
     def files(self) -> dict[str, bytes]:
         """The model's config.json and its tokenizer's files, by name."""
@@ -87,6 +103,17 @@ class Checkpoint(Mapping[str, Tensor]):
         beside = (self._folder / name for name in COMPANIONS)
         files = files or {path.name: path.read_bytes() for path in beside if path.exists()}
         return {CONFIG: json.dumps(self.config, indent=2).encode(), **files}
+
+    def _adopt_roundings(self) -> None:
+        if not (notes := self.activations) and self.origin != "jquant":
+            raise ValueError(
+                "it asks for no rounding of activations. Leave out activations=True, or give a "
+                "config whose rules have 'activations'."
+            )
+        self._roundings, entry = rounding.layer_roundings(notes), self.config["quantization_config"]
+        entry.pop("activations", None)
+        if cache := rounding.cache_rounding(notes):
+            entry["kv_cache"] = cache.to_dict()
 
     def _open_gguf(self, file: Path) -> Readers:
         with naming(file):
@@ -108,6 +135,7 @@ class Checkpoint(Mapping[str, Tensor]):
             if self.origin in (None, "jquant"):
                 if "jquant" not in metadata:
                     hf.check_unquantized(entries)
+                self.entries = entries
                 return _native_readers(entries)
             readers, activations = hf.import_tensors(self.config, entries)
         kept = {"activations": activations} if activations else {}
@@ -145,12 +173,20 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 def check_quantization_config(fields: object) -> None:
     if isinstance(fields, dict) and fields.get("quant_method") == "jquant":
-        _check_fields(fields, [*QUANTIZATION_CONFIG, "activations"])
+        _check_fields(fields, [*QUANTIZATION_CONFIG, "activations", "kv_cache"])
+        stored_cache(fields)
         layers = fields.get("activations", {})
         if not isinstance(layers, dict) or not all(isinstance(v, dict) for v in layers.values()):
             raise ValueError(f"activations must map layers to objects, not {layers!r:.80}.")
     elif fields is not None:
         hf.method_for(fields)
+
+
+def stored_cache(fields: Mapping[str, Any]) -> CacheRounding | None:
+    """The KV cache that jquant's `quantization_config` describes."""
+    from jquant.config.activations import read_cache  # The configs' readers import this package.
+
+    return read_cache(fields.get("kv_cache"))
 
 
 def _native_readers(entries: Mapping[str, shards.Entry]) -> Readers:

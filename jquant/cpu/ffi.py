@@ -39,12 +39,20 @@ def gathered_matmul(x: jax.Array, q: QuantArray, members: jax.Array, fast: bool)
     return call(x.astype(jnp.float32), members, *_operands(q), **options).astype(x.dtype)
 
 
-def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array) -> jax.Array:
-    """See `jq_attention` in core/jquant.h."""
+def attend(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array, *peaks: jax.Array
+) -> jax.Array:
+    """See `jq_attention` in core/jquant.h. Keys and values in 8 bits come with their peaks."""
+    operands = keys, values, mask, *(peaks or [jnp.zeros(0, jnp.float32)] * 2)
     result = jax.ShapeDtypeStruct(queries.shape, jnp.float32)
     call = _call("attend", result)
     dtype = np.int64(GRID_DTYPES.index(keys.dtype))
-    return call(queries.astype(jnp.float32), keys, values, mask, dtype=dtype).astype(queries.dtype)
+    return call(queries.astype(jnp.float32), *operands, dtype=dtype).astype(queries.dtype)
+
+
+def targets() -> list[str]:
+    """Registers every custom call, and gives their names."""
+    return [_target(name) for name in ("matmul", "gathered_matmul", "attend")]
 
 
 def is_explicitly_sharded(*operands: Any) -> bool:
@@ -80,5 +88,7 @@ def _grids(q: QuantArray) -> dict[str, jax.Array]:
 @functools.cache
 def _target(name: str) -> str:
     handler = jax.ffi.pycapsule(getattr(library.core(), f"jq_xla_{name}"))
-    jax.ffi.register_ffi_target(f"jquant_{name}", handler, platform="cpu")
-    return f"jquant_{name}"
+    # With the version in its name, an old export is refused and not misread.
+    target = f"jquant_{name}_v{library.ABI}"
+    jax.ffi.register_ffi_target(target, handler, platform="cpu")
+    return target

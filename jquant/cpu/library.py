@@ -10,7 +10,7 @@ from pathlib import Path
 
 from jquant.errors import check_choice
 
-_ABI = 1  # JQ_ABI in core/jquant.h.
+ABI = 2  # JQ_ABI in core/jquant.h.
 _FILE = "jquant/cpu/libjquant.so"
 _ISAS = ("avx512", "avxvnni", "avx2", "neon", "portable")
 _REBUILD = "install a C++17 compiler, then install jquant again"
@@ -68,7 +68,7 @@ def _open() -> ctypes.CDLL | str:
         library = ctypes.CDLL(str(path))
     except OSError as error:
         return f"jquant's CPU kernels do not load ({error}); {_REBUILD}"
-    if library.jq_abi() != _ABI:
+    if library.jq_abi() != ABI:
         return f"{path} was built from another version of jquant; {_REBUILD}"
     for function in library.jq_isa, library.jq_use_isa, library.jq_matmul:
         function.restype = ctypes.c_char_p

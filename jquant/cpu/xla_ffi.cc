@@ -64,14 +64,17 @@ ffi::Error gathered_matmul(ffi::BufferR2<ffi::F32> x, ffi::BufferR1<ffi::S32> me
 }
 
 ffi::Error attend(ffi::BufferR4<ffi::F32> queries, ffi::AnyBuffer keys, ffi::AnyBuffer values,
-                  ffi::BufferR3<ffi::PRED> mask, ffi::ResultBufferR4<ffi::F32> y, int64_t dtype) {
+                  ffi::BufferR3<ffi::PRED> mask, ffi::Buffer<ffi::F32> key_peaks,
+                  ffi::Buffer<ffi::F32> value_peaks, ffi::ResultBufferR4<ffi::F32> y,
+                  int64_t dtype) {
   if (keys.dimensions().size() != 4 || y->size_bytes() != queries.size_bytes()) {
     return status("the cache or the result has the wrong shape");
   }
   auto shape = queries.dimensions(), cache = keys.dimensions();
-  jq_attention attention = {shape[0],   shape[1],     shape[2],   cache[1],
-                            cache[2],   shape[3],     dtype,      view(queries),
-                            view(keys), view(values), view(mask), y->typed_data()};
+  jq_attention attention = {shape[0],        shape[1],         shape[2],   cache[1],
+                            cache[2],        shape[3],         dtype,      view(queries),
+                            view(keys),      view(values),     view(mask), y->typed_data(),
+                            view(key_peaks), view(value_peaks)};
   return status(jq_attend(&attention));
 }
 
@@ -103,6 +106,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jq_xla_attend, attend,
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<ffi::BufferR3<ffi::PRED>>()
+                                  .Arg<ffi::Buffer<ffi::F32>>()
+                                  .Arg<ffi::Buffer<ffi::F32>>()
                                   .Ret<ffi::BufferR4<ffi::F32>>()
                                   .Attr<int64_t>("dtype"));
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jquant.cpu import ffi, library
-from jquant.models.cache import LayerCache, write
+from jquant.models.cache import Held, LayerCache, Rounded, as_floats, extend
 from jquant.models.parts import Settings
 
 
@@ -47,35 +47,40 @@ def attend(
     settings: Settings,
 ) -> tuple[jax.Array, LayerCache | None]:
     """Takes [batch, tokens, heads, depth], the queries scaled, and gives [batch, tokens, width]."""
-    keys, values = keys.swapaxes(1, 2), values.swapaxes(1, 2)
+    new = keys.swapaxes(1, 2), values.swapaxes(1, 2)
+    seen: LayerCache = new
     if cache is not None:
-        cache = write(cache[0], keys, view.start, 2), write(cache[1], values, view.start, 2)
-        keys, values = cache
+        seen = extend(cache[0], new[0], view.start), extend(cache[1], new[1], view.start)
+        cache = None if isinstance(cache[0], Rounded) and cache[0].codes is None else seen
     batch, tokens, heads, depth = queries.shape
     fused = cache is not None and settings.implementation != "xla" and depth % 16 == 0
-    fused = fused and not library.obstacle() and not ffi.is_explicitly_sharded(queries, keys)
-    mixed = (_fused_attention if fused else xla_attention)(queries, keys, values, view.allowed)
+    fused = fused and not library.obstacle() and not ffi.is_explicitly_sharded(queries, seen)
+    mixed = (_fused_attention if fused else xla_attention)(queries, *seen, view.allowed)
     return mixed.reshape(batch, tokens, heads * depth), cache
 
 
-def xla_attention(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, allowed: jax.Array
-) -> jax.Array:
+def xla_attention(queries: jax.Array, keys: Held, values: Held, allowed: jax.Array) -> jax.Array:
     """The definition. A token that may see nothing, which is padding, gets zeros."""
-    scores = _product("bhqd,bhkd->bhqk", queries.swapaxes(1, 2), keys)
+    scores = _product("bhqd,bhkd->bhqk", queries.swapaxes(1, 2), as_floats(keys))
     scores = jnp.where(allowed[:, None], scores, -jnp.inf)
     top = jnp.maximum(scores.max(-1, keepdims=True), jnp.finfo(jnp.float32).min)
     weights = jnp.exp(scores - lax.stop_gradient(top))
-    mixed = _product("bhqk,bhkd->bhqd", weights.astype(queries.dtype), values)
+    mixed = _product("bhqk,bhkd->bhqd", weights.astype(queries.dtype), as_floats(values))
     # The top score weighs 1, so a total is below that only if nothing was seen.
     mixed /= jnp.maximum(weights.sum(-1, keepdims=True), 0.5)
     return mixed.swapaxes(1, 2).astype(queries.dtype)
 
 
 @jax.custom_jvp
-def _fused_attention(*args: jax.Array) -> jax.Array:
+def _fused_attention(*args: Any) -> jax.Array:
     """On a CPU, the one-token kernel for each token. It reads only the slots that are filled."""
-    return lax.platform_dependent(*args, cpu=ffi.attend, default=xla_attention)
+    return lax.platform_dependent(*args, cpu=_kernel, default=xla_attention)
+
+
+def _kernel(queries: jax.Array, keys: Any, values: Any, allowed: jax.Array) -> jax.Array:
+    if isinstance(keys, Rounded):
+        return ffi.attend(queries, keys.codes, values.codes, allowed, keys.peaks, values.peaks)
+    return ffi.attend(queries, keys, values, allowed)
 
 
 _fused_attention.defjvp(lambda primals, tangents: jax.jvp(xla_attention, primals, tangents))

@@ -12,7 +12,7 @@ from jquant.array import has_packed
 from jquant.models import gpt2, llama
 from jquant.models.architecture import Architecture
 from jquant.models.attention import positions_of, view_of
-from jquant.models.cache import Cache, write
+from jquant.models.cache import Cache, uncached, write
 from jquant.models.parts import Part, Settings, Slot
 
 HEAD = "lm_head"
@@ -51,7 +51,7 @@ class Decoder(Part):
         views = {window: view_of(real, start, tokens, window) for window in set(model.windows)}
 
         body = body_of(model)(model, self.settings, name=body_of(model).NAME)
-        caches = [None] * model.layers if cache is None else cache.layers
+        caches = uncached(model, self.settings.kv_cache) if cache is None else cache.layers
         x, table, layers = body(ids, positions, [views[w] for w in model.windows], caches)
         x = x[:, -1:] if last_only else x
         # Nothing can raise under `jit`, and an overfull cache or context must not go unnoticed.

@@ -77,14 +77,14 @@ def _read_prompts(
     ids = np.stack([np.pad(prompt, (length - len(prompt), 0)) for prompt in prompts])
     real = np.arange(length) >= length - np.array([[len(prompt)] for prompt in prompts])
     slots, dtype = _round_up(length + count, _SLOT_STEP), cache_dtype(decoder.settings, params)
-    cache = _empty_cache(decoder.model, len(prompts), slots, dtype)
+    cache = _empty_cache(decoder.model, len(prompts), slots, dtype, decoder.settings.kv_cache)
     for start in range(0, length, chunk):
         part = np.s_[:, start : start + chunk]
         tokens, cache = _prefill(decoder, params, ids[part], real[part], cache, sampler)
     return tokens, cache
 
 
-_empty_cache = jax.jit(Cache.empty, static_argnums=(0, 1, 2, 3))
+_empty_cache = jax.jit(Cache.empty, static_argnums=(0, 1, 2, 3, 4))
 
 
 def _advance(

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jquant.activations import CacheRounding
 from jquant.array import has_packed
 from jquant.checkpoint.reader import CONFIG
 from jquant.checkpoint.writer import QUANTIZATION_CONFIG, write_checkpoint
@@ -74,7 +75,7 @@ class LanguageModel:
         if batch < 1 or length < 1:
             raise ValueError(f"A cache needs a positive batch and length, not {batch}, {length}.")
         dtype = cache_dtype(self._decoder.settings, self.params)
-        return Cache.empty(self._model, batch, length, dtype)
+        return Cache.empty(self._model, batch, length, dtype, self._decoder.settings.kv_cache)
 
     def logits(self, ids: ArrayLike, mask: ArrayLike | None = None) -> jax.Array:
         """Float32 logits [batch, length, vocabulary] for ids [batch, length]."""
@@ -119,10 +120,7 @@ class LanguageModel:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a Hugging Face folder, with the tokenizer's files, that `load_model` opens."""
-        config = parse_json(self._files[CONFIG])
-        if has_packed(self.params):
-            config["quantization_config"] = config.get("quantization_config") or QUANTIZATION_CONFIG
-        files = {**self._files, CONFIG: json.dumps(config, indent=2).encode()}
+        files = saved_files(self._files, has_packed(self.params), self._decoder.settings.kv_cache)
         write_checkpoint(path, weights.state_dict(self._model, self.params), files=files)
 
     @functools.cached_property
@@ -187,6 +185,19 @@ class LanguageModel:
                 f"the model's context of {self._model.context}. Shorten it"
                 f"{', or ask for fewer new tokens' if new else ''}."
             )
+
+
+def saved_files(
+    files: Mapping[str, bytes], packed: bool, kv_cache: CacheRounding | None
+) -> dict[str, bytes]:
+    """A model's files, with what is quantized in its config.json."""
+    config = parse_json(files[CONFIG])
+    if packed or kv_cache:
+        entry = config.get("quantization_config") or QUANTIZATION_CONFIG
+        config["quantization_config"] = entry | (
+            {"kv_cache": kv_cache.to_dict()} if kv_cache else {}
+        )
+    return {**files, CONFIG: json.dumps(config, indent=2).encode()}
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -24,6 +24,7 @@ def load_model(
     precision: Precision = "fast",
     *,
     implementation: str = "auto",
+    activations: bool = False,
     progress: weights.Progress | None = None,
 ) -> LanguageModel:
     """Loads a llama, mistral, qwen2, qwen3 or gpt2 model, quantizing it tensor by tensor.
@@ -36,6 +37,8 @@ def load_model(
         dtype: The type of the activations. None is float32 on a CPU, and bfloat16 elsewhere.
         mesh: Must be None: a model runs on one device.
         precision: As in `jquant.matmul`, and so is `implementation`.
+        activations: Whether to round activations and the cache as another library's checkpoint
+            asks. They otherwise stay float, which is more accurate.
         progress: Is called with each layer's name, its number of weights, and the model's.
     """
     if mesh is not None:
@@ -43,13 +46,16 @@ def load_model(
     check_options(implementation, precision)
     config = None if config is None else as_config(config)
     default = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
-    settings = Settings(float_dtype(default if dtype is None else dtype), precision, implementation)
+    dtype = float_dtype(default if dtype is None else dtype)
 
     fields = hub.model_config(source)
     with naming(f"The config of {source}"):
         model = read_architecture(fields)
     schemes = {} if config is None else weights.plan(model, config)
 
-    tensors = Checkpoint(hub.weights_path(source))
+    tensors = Checkpoint(hub.weights_path(source), rounded=activations)
+    if cache := (config and config._kv_cache) or tensors.kv_cache:
+        cache.check_fit(model.layers, model.kv_heads)
+    settings = Settings(dtype, precision, implementation, cache)
     params = weights.read_params(model, tensors, schemes, settings.dtype, progress)
     return LanguageModel(Decoder(model, settings), params, tensors.files())

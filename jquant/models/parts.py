@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jquant.activations import CacheRounding
 from jquant.array import is_packed
 from jquant.linen.layers import QuantDense, QuantEmbed, dense_each
 from jquant.models.architecture import Architecture
@@ -36,6 +37,7 @@ class Settings:
     dtype: np.dtype
     precision: Precision
     implementation: str
+    kv_cache: CacheRounding | None = None
 
 
 class _FloatEmbed(nn.Embed):

@@ -37,6 +37,10 @@ class Text:
         self._tokenizer.no_truncation()
         self._settings = self._json("special_tokens_map.json") | self._json("tokenizer_config.json")
 
+    def tokens(self, text: str) -> list[int]:
+        """The ids of plain text, with no special tokens added."""
+        return self._tokenizer.encode(text, add_special_tokens=False).ids
+
     def encode(self, prompt: Prompt, chat: bool | None) -> list[int]:
         """A string is a user's message if `chat`; None means if the model has a chat template."""
         _check_prompt(prompt)
@@ -44,7 +48,7 @@ class Text:
             if not (self._template is not None if chat is None else chat):
                 return self._tokenizer.encode(prompt).ids
             prompt = [{"role": "user", "content": prompt}]
-        return self._tokenizer.encode(self.render(prompt), add_special_tokens=False).ids
+        return self.tokens(self.render(prompt))
 
     def decode(self, ids: Iterable[int]) -> Iterator[str]:
         """Pieces of text. A character that spans several tokens waits for its last."""

@@ -38,6 +38,8 @@ _BUFFERS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)"
 
 def plan(model: Architecture, config: QuantConfig) -> dict[str, Scheme | None]:
     """The scheme of each layer."""
+    if not config._rules:
+        return {}
     layers = [Layer(_layer(s), _KINDS[s.role]) for s in slots_of(model) if s.role in _KINDS]
     if model.tied:
         layers.append(Layer(HEAD, "linear", tied_to=table_name(model)))

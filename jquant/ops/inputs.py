@@ -21,8 +21,7 @@ def prepared_matmul(x: jax.Array, weights: tuple[QuantArray, ...], plan: Plan) -
     """As `planned_matmul`. If there are several weights, they treat their inputs alike."""
     first, bare = weights[0], tuple(map(without_inputs, weights))
     rows = jnp.atleast_2d(x)
-    stack = range(rows.ndim - first.ndim, rows.ndim - 2)
-    batch = tuple(axis for axis in range(rows.ndim - 1) if axis not in stack)
+    batch = _batch_axes(rows, first)
     ys = _apply(
         lambda x, plan: planned_matmul(x, bare, plan), rows, weights, _rows(first), batch, plan
     )
@@ -40,12 +39,25 @@ def prepared_gather(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) -
     return _apply(product, x, [q], parts, tuple(range(x.ndim - 1)), plan)[0]
 
 
+def treated_inputs(x: jax.Array, q: QuantArray) -> jax.Array:
+    """The float32 values that `without_inputs(q)` multiplies, for x [..., rows, in]."""
+    how, parts = q.spec.activations or Activations(), _rows(q)
+    x = transformed(x, parts, how.hadamard)
+    return x if how.format is None else _rounded_values(x, how, parts, _batch_axes(x, q))
+
+
 def transformed(x: jax.Array, parts: Mapping[str, jax.Array], hadamard: int) -> jax.Array:
     """Float32 inputs as they are just before rounding. The parts are rows."""
     x = x.astype(jnp.float32)
     x = x - parts["input_shift"] if "input_shift" in parts else x
     x = x * parts["input_scale"] if "input_scale" in parts else x
     return rotated(x, hadamard)
+
+
+def _batch_axes(x: jax.Array, q: QuantArray) -> tuple[int, ...]:
+    """The axes along which rows meet the same member of the weight."""
+    stack = range(x.ndim - q.ndim, x.ndim - 2)
+    return tuple(axis for axis in range(x.ndim - 1) if axis not in stack)
 
 
 def _rows(q: QuantArray) -> dict[str, jax.Array]:

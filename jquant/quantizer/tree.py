@@ -5,7 +5,7 @@ import math
 import re
 import warnings
 import zlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -52,8 +52,16 @@ class Site(NamedTuple):
     optional: bool = False
 
 
+# Stands for a config, where training has fixed each weight's codes already.
+Packer = Callable[[Sequence[Site]], list[QuantArray | None]]
+
+
 def quantize_tree(
-    variables: Any, config: ConfigLike, *, key: jax.Array | None = None, donate: bool = False
+    variables: Any,
+    config: ConfigLike | Packer,
+    *,
+    key: jax.Array | None = None,
+    donate: bool = False,
 ) -> Any:
     """Packs each `kernel` and `embedding` in a tree, for a model written with Quant layers.
 
@@ -102,11 +110,13 @@ def site_of(
 
 
 def pack_sites(
-    sites: Sequence[Site], config: ConfigLike | None, key: jax.Array | None, donate: bool
+    sites: Sequence[Site], config: ConfigLike | Packer | None, key: jax.Array | None, donate: bool
 ) -> list[QuantArray | None]:
     """Each site's packed weight, or None where it stays float. The smallest is packed first."""
+    if callable(config):
+        return config(sites)
     packed = {site.identity: site.weight for site in sites if is_packed(site.weight)}
-    todo = [] if config is None else _schemes(sites, as_config(config))
+    todo = [] if config is None else schemes_of(sites, as_config(config))
     for site, scheme in todo:
         if not is_packed(site.weight):
             with naming(site.name):
@@ -129,6 +139,13 @@ def packed_axis_names(site: Site, names: Sequence[Any]) -> tuple[Any, ...]:
     lead, *sides = site.view.split([name for axis, name in enumerate(names) if axis not in stack])
     merged = [next(filter(None, side), None) for side in sides]
     return *(names[axis] for axis in stack), *lead, *merged
+
+
+def as_matrices(site: Site, weight: Any) -> jax.Array:
+    """An array of the float weight's shape, in the shape that the weight has when packed."""
+    rank = len(site.stack)
+    weight = jnp.moveaxis(jnp.asarray(weight), site.stack, range(rank))
+    return weight.reshape(*weight.shape[:rank], *site.view.packed_shape)
 
 
 def quantize_layer(
@@ -154,7 +171,7 @@ def quantize_layer(
 def _with_activations(q: QuantArray, scheme: Scheme) -> QuantArray:
     """A packed weight can take on a dynamic rounding, which leaves its codes as they are."""
     how = scheme.activations or Activations()
-    if has_inputs(q) and q.spec.activations == how.stored():
+    if q.spec.activations == how.stored() and (has_inputs(q) or how.only_after_norms):
         return q
     if has_inputs(q) or how.hadamard:
         raise ValueError(
@@ -164,7 +181,7 @@ def _with_activations(q: QuantArray, scheme: Scheme) -> QuantArray:
     return without_data(scheme).attach(q)
 
 
-def _schemes(sites: Sequence[Site], config: QuantConfig) -> list[tuple[Site, Scheme]]:
+def schemes_of(sites: Sequence[Site], config: QuantConfig) -> list[tuple[Site, Scheme]]:
     """What to pack, and how. Of tied sites, an embedding or else the first stands for all."""
     owners: dict[Hashable, Site] = {}
     layers = []
@@ -185,10 +202,7 @@ def _schemes(sites: Sequence[Site], config: QuantConfig) -> list[tuple[Site, Sch
 
 
 def _pack(site: Site, scheme: Scheme, key: jax.Array | None) -> QuantArray:
-    weight, rank = site.weight, len(site.stack)
-    if not is_packed(weight):
-        weight = jnp.moveaxis(jnp.asarray(weight), site.stack, range(rank))
-        weight = weight.reshape(*weight.shape[:rank], *site.view.packed_shape)
+    weight = site.weight if is_packed(site.weight) else as_matrices(site, site.weight)
     return quantize_layer(site.name, weight, scheme, site.view.axis, key)
 
 

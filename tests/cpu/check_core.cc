@@ -159,6 +159,15 @@ void check_attention(int seed) {
   for (auto* array : {&queries, &keys, &values}) {
     for (float& value : *array) value = normal(random);
   }
+  // Every other cache has 8 bits.
+  const bool rounded = seed % 4 > 1;
+  std::vector<int8_t> key_codes, value_codes;
+  std::vector<float> peaks(rounded ? length : 0);
+  for (float& peak : peaks) peak = 1 + random() % 3;
+  for (int i = 0; rounded && i < length * depth; ++i) {
+    keys[i] = key_codes.emplace_back(int(random() % 255) - 127) * peaks[i / depth] / 127;
+    values[i] = value_codes.emplace_back(int(random() % 255) - 127) * peaks[i / depth] / 127;
+  }
   std::vector<uint8_t> mask(length);
   for (int t = 0; t < length; ++t) mask[t] = t == length / 2 || random() % 4;
 
@@ -180,12 +189,14 @@ void check_attention(int seed) {
                              1,
                              length,
                              depth,
-                             JQ_F32,
+                             rounded ? JQ_I8 : JQ_F32,
                              buffer(queries),
-                             buffer(keys),
-                             buffer(values),
+                             rounded ? buffer(key_codes) : buffer(keys),
+                             rounded ? buffer(value_codes) : buffer(values),
                              buffer(mask),
-                             y.data()};
+                             y.data(),
+                             buffer(peaks),
+                             buffer(peaks)};
   expect(!jq_attend(&call) && is_close(y, want), "attention", seed);
 }
 

@@ -5,17 +5,29 @@ import pytest
 from jquant.cpu import ffi
 from tests.reference import normal
 
+TOPS = {jnp.int8: 127, jnp.float8_e4m3fn: 448}
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+
+def cached(x, dtype):
+    """What the kernel is given, what that stands for, and the peaks if there are any."""
+    if dtype not in TOPS:
+        return x.astype(dtype), x.astype(dtype).astype(np.float64), []
+    peaks = np.abs(x).max(-1, keepdims=True)
+    codes = (x / peaks * TOPS[dtype]).astype(dtype)
+    return codes, codes.astype(np.float64) * peaks / TOPS[dtype], [peaks]
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16, *TOPS])
 @pytest.mark.parametrize(("heads", "kv_heads", "depth"), [(15, 5, 64), (7, 1, 80), (2, 2, 16)])
 def test_attention_against_float64(heads, kv_heads, depth, dtype, each_instruction_set):
     queries = normal(2, 40, heads, depth)
-    keys, values = (normal(2, kv_heads, 700, depth, seed=seed).astype(dtype) for seed in (1, 2))
+    keys, k, key_peaks = cached(normal(2, kv_heads, 700, depth, seed=1), dtype)
+    values, v, value_peaks = cached(normal(2, kv_heads, 700, depth, seed=2), dtype)
     mask = np.arange(700) < np.arange(80).reshape(2, 40, 1) * 9
     mask[1, :, [*range(9), *range(40, 600)]] = False
-    k, v = (np.repeat(a.astype(np.float64), heads // kv_heads, axis=1) for a in (keys, values))
+    k, v = (np.repeat(a, heads // kv_heads, axis=1) for a in (k, v))
     weights = np.exp(queries.swapaxes(1, 2) @ k.swapaxes(2, 3)) * mask[:, None]
     want = (weights / weights.sum(-1, keepdims=True).clip(1e-300) @ v).swapaxes(1, 2)
     for isa in each_instruction_set():
-        got = ffi.attend(*map(jnp.asarray, (queries, keys, values, mask)))
+        got = ffi.attend(*map(jnp.asarray, (queries, keys, values, mask, *key_peaks, *value_peaks)))
         np.testing.assert_allclose(got, want, atol=2e-5, err_msg=isa)

@@ -20,11 +20,15 @@ const char* check(const jq_attention& a) {
     if (!is_size(size)) return "a size is out of range";
   }
   if (a.heads % a.kv_heads || a.depth % 16) return "the heads have an unsupported shape";
-  if (!within(a.dtype, JQ_F32, JQ_F16)) return "the cache has an unknown type";
+  if (!within(a.dtype, JQ_F32, JQ_E4M3) && a.dtype != JQ_I8) return "the cache has an unknown type";
+  const int64_t peak_bytes = kDtypeBytes[a.dtype] == 1 ? 4 : 0;
   const bool fits =
       holds(a.queries.bytes, {a.batch, a.tokens, a.heads, a.depth, 4}) &&
       holds(a.keys.bytes, {a.batch, a.kv_heads, a.length, a.depth, kDtypeBytes[a.dtype]}) &&
-      a.values.bytes == a.keys.bytes && holds(a.mask.bytes, {a.batch, a.tokens, a.length});
+      a.values.bytes == a.keys.bytes &&
+      holds(a.key_peaks.bytes, {a.batch, a.kv_heads, a.length, peak_bytes}) &&
+      a.value_peaks.bytes == a.key_peaks.bytes &&
+      holds(a.mask.bytes, {a.batch, a.tokens, a.length});
   return fits ? nullptr : "a buffer has the wrong size";
 }
 
@@ -34,6 +38,10 @@ Range filled(const uint8_t* mask, int64_t length) {
   while (range.end > 0 && !mask[range.end - 1]) --range.end;
   while (range.begin < range.end && !mask[range.begin]) ++range.begin;
   return range;
+}
+
+const float* peaks_from(jq_buffer peaks, int64_t slot) {
+  return peaks.bytes ? static_cast<const float*>(peaks.data) + slot : nullptr;
 }
 
 // Adds the pieces of each token's heads of keys and values, and where each head's pieces end.
@@ -46,11 +54,13 @@ void cut(const jq_attention& a, Range tokens, std::vector<AttentionPiece>& piece
     const Range range = filled(mask, a.length);
     for (int64_t head = 0; head < a.kv_heads; ++head) {
       for (int64_t t = range.begin; t < range.end; t += kPiece) {
-        const int64_t at = ((token / a.tokens * a.kv_heads + head) * a.length + t) * row_bytes;
+        const int64_t slot = (token / a.tokens * a.kv_heads + head) * a.length + t;
+        const int64_t at = slot * row_bytes;
         pieces.push_back({queries + head * sharing * a.depth,
                           static_cast<const char*>(a.keys.data) + at,
-                          static_cast<const char*>(a.values.data) + at, mask + t, sharing, a.depth,
-                          a.dtype, smaller(kPiece, range.end - t), nullptr});
+                          static_cast<const char*>(a.values.data) + at,
+                          peaks_from(a.key_peaks, slot), peaks_from(a.value_peaks, slot), mask + t,
+                          sharing, a.depth, a.dtype, smaller(kPiece, range.end - t), nullptr});
       }
       ends.push_back(pieces.size());
     }

@@ -20,21 +20,51 @@ JQ_INLINE F32 exp_negative(F32 x) {
   return x < -87.0f ? F32{} : series * (F32)(((U32)shifted + 127) << 23);
 }
 
-// The scores of kLanes positions from `first`. Those past the end repeat the last.
+// An e4m3 code is read as the float16 of the same fields, which is 256 times smaller.
 template <int kDtype>
-JQ_INLINE F32 score(const AttentionPiece& piece, const float* query, int64_t first) {
+JQ_INLINE F32 load_cached(const char* from) {
+  if constexpr (kDtype == JQ_E4M3) return from_half(to_halves(load<I8>(from)) << 7 & 0xBFFF);
+  return load_floats<kDtype>(from);
+}
+
+// What multiplies the 8-bit codes of kLanes positions from `first`; zero past the end.
+template <int kDtype>
+JQ_INLINE F32 steps_of(const float* peaks, int64_t first, int64_t length) {
+  constexpr float kPerPeak = kDtype == JQ_I8 ? 1.0f / 127 : 256.0f / 448;
+  if (first + kLanes <= length) return load<F32>(peaks + first) * kPerPeak;
+  F32 tail = {};
+  memcpy(&tail, peaks + first, (length - first) * sizeof(float));
+  return tail * kPerPeak;
+}
+
+// Each head's products with kLanes positions from `first`, still to be summed over their lanes.
+// Positions past the end repeat the last. A key is converted once for all the heads.
+template <int kDtype, int kHeads>
+JQ_INLINE void multiply_keys(const AttentionPiece& piece, const float* queries, int64_t first,
+                             F32 (&products)[kHeads][kLanes]) {
   constexpr int64_t kBytes = kDtypeBytes[kDtype];
-  F32 dots[kLanes] = {};
-  for (int64_t d = 0; d < piece.depth; d += kLanes) {
-    const F32 part = load<F32>(query + d);
-    const char* key = piece.keys + (first * piece.depth + d) * kBytes;
+  constexpr int kKeys = smaller(kLanes, kRegisters / (kHeads > 2 ? 8 : 4));
+  for (int t = 0; t < kLanes; t += kKeys) {
+    const char* keys[kKeys];
     JQ_UNROLL
-    for (int t = 0; t < kLanes; ++t) {
-      dots[t] += part * load_floats<kDtype>(key);
-      key += first + t + 1 < piece.length ? piece.depth * kBytes : 0;
+    for (int k = 0; k < kKeys; ++k) {
+      keys[k] = piece.keys + smaller(first + t + k, piece.length - 1) * piece.depth * kBytes;
     }
+    F32 sums[kHeads][kKeys] = {};
+    for (int64_t d = 0; d < piece.depth; d += kLanes) {
+      JQ_UNROLL
+      for (int k = 0; k < kKeys; ++k) {
+        const F32 key = load_cached<kDtype>(keys[k] + d * kBytes);
+        JQ_UNROLL
+        for (int head = 0; head < kHeads; ++head) {
+          sums[head][k] += load<F32>(queries + head * piece.depth + d) * key;
+        }
+      }
+    }
+    JQ_UNROLL
+    for (int i = 0; i < kHeads * kKeys; ++i)
+      products[i / kKeys][t + i % kKeys] = sums[i / kKeys][i % kKeys];
   }
-  return sum_each(dots);
 }
 
 // Turns scores into weights, and writes the top score and the weights' sum to `totals`.
@@ -60,7 +90,7 @@ JQ_INLINE void mix_values(const AttentionPiece& piece, const float (*weights)[kP
   for (int64_t t = 0; t < piece.length; ++t) {
     JQ_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      F32 value = load_floats<kDtype>(piece.values + (t * piece.depth + d + v * kLanes) * kBytes);
+      F32 value = load_cached<kDtype>(piece.values + (t * piece.depth + d + v * kLanes) * kBytes);
       JQ_UNROLL
       for (int head = 0; head < kHeads; ++head) sums[head][v] += value * weights[head][t];
     }
@@ -75,6 +105,7 @@ JQ_INLINE void mix_values(const AttentionPiece& piece, const float (*weights)[kP
 // Up to four heads from `first` share each pass over the keys and the values.
 template <int kDtype, int kHeads>
 void attend_heads(const AttentionPiece& piece, int64_t first) {
+  constexpr bool kRounded = kDtypeBytes[kDtype] == 1;
   const int64_t row_bytes = piece.depth * kDtypeBytes[kDtype];
   alignas(64) float scores[kHeads][kPiece];
   uint8_t mask[kPiece] = {};
@@ -85,14 +116,21 @@ void attend_heads(const AttentionPiece& piece, int64_t first) {
       __builtin_prefetch((const void*)((uintptr_t)piece.values + byte), 0, 2);
     }
     const I32 allowed = widen(load<U8>(mask + t)) != 0;
+    F32 products[kHeads][kLanes];
+    multiply_keys<kDtype>(piece, piece.queries + first * piece.depth, t, products);
     for (int head = 0; head < kHeads; ++head) {
-      F32 dots = score<kDtype>(piece, piece.queries + (first + head) * piece.depth, t);
+      F32 dots = sum_each(products[head]);
+      if constexpr (kRounded) dots *= steps_of<kDtype>(piece.key_peaks, t, piece.length);
       store(scores[head] + t, allowed ? dots : splat(-__builtin_inff()));
     }
   }
   float* partial = piece.partial + first * (piece.depth + 2);
   for (int head = 0; head < kHeads; ++head) {
     weigh(scores[head], piece.length, partial + head * (piece.depth + 2) + piece.depth);
+    for (int64_t t = 0; kRounded && t < piece.length; t += kLanes) {
+      store(scores[head] + t,
+            load<F32>(scores[head] + t) * steps_of<kDtype>(piece.value_peaks, t, piece.length));
+    }
   }
   constexpr int kVectors = kRegisters / 8;
   int64_t d = 0;

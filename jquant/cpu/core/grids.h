@@ -15,12 +15,14 @@ JQ_INLINE F32 load_floats(const char* from) {
     return (F32)(widen(load<U16>(from)) << 16);
   } else if constexpr (kDtype == JQ_F16) {
     return from_half(load<U16>(from));
+  } else if constexpr (kDtype == JQ_I8) {
+    return to_float(widen(load<I8>(from)));
   } else {
     U32 byte = widen(load<U8>(from));
     F32 nan = splat(__builtin_nanf(""));
     if (kDtype == JQ_E4M3) return (byte & 0x7F) == 0x7F ? nan : SmallFloat(8, 3)(byte << 24);
     if (kDtype == JQ_E8M0) return byte == 0xFF ? nan : (F32)(byte << 23);
-    return to_float(kDtype == JQ_I8 ? (I32)(byte << 24) >> 24 : (I32)byte);
+    return to_float((I32)byte);
   }
 }
 

@@ -14,7 +14,7 @@ extern "C" {
 #endif
 
 /* Raise this, and its twin in library.py, with any change to this file or to the FFI calls. */
-enum { JQ_ABI = 1 };
+enum { JQ_ABI = 2 };
 
 enum { JQ_F32, JQ_BF16, JQ_F16, JQ_E4M3, JQ_E8M0, JQ_I8, JQ_U8, JQ_DTYPES };
 enum { JQ_INT, JQ_TABLE, JQ_FLOAT };
@@ -51,7 +51,7 @@ typedef struct {
 } jq_product;
 
 /* Multiplies float32 x [stack, rows, inputs] by each of `count` stacks of weights. With `fast`, x
- * may be rounded to int8 in blocks of 32. */
+ * may be rounded to int8 in blocks of 32. Blocks of whole numbers within 127 keep their values. */
 JQ_EXPORT const char* jq_matmul(jq_buffer x, int64_t stack, int64_t rows,
                                 const jq_product* products, int64_t count, int fast);
 
@@ -68,6 +68,8 @@ typedef struct {
   jq_buffer keys, values; /* [batch, kv_heads, length, depth]. */
   jq_buffer mask;         /* bool [batch, tokens, length]. */
   float* y;               /* Shaped as the queries. */
+  /* For JQ_I8 and JQ_E4M3: float32 [batch, kv_heads, length], what the largest code stands for. */
+  jq_buffer key_peaks, value_peaks;
 } jq_attention;
 
 JQ_EXPORT const char* jq_attend(const jq_attention* attention);

@@ -46,7 +46,9 @@ constexpr decltype(Kernels::round_rows) round = nullptr;
 #endif
 
 void attend(const AttentionPiece& piece) {
-  constexpr decltype(&attend) kLoops[] = {attend_as<JQ_F32>, attend_as<JQ_BF16>, attend_as<JQ_F16>};
+  constexpr decltype(&attend) kLoops[] = {attend_as<JQ_F32>, attend_as<JQ_BF16>,
+                                          attend_as<JQ_F16>, attend_as<JQ_E4M3>,
+                                          nullptr,           attend_as<JQ_I8>};
   kLoops[piece.dtype](piece);
 }
 

@@ -63,6 +63,7 @@ constexpr int kPiece = 256;
 struct AttentionPiece {
   const float* queries;  // [heads, depth]
   const char *keys, *values;
+  const float *key_peaks, *value_peaks;  // Null, unless the cache has 8 bits.
   const uint8_t* mask;
   int64_t heads, depth, dtype, length;
   float* partial;  // [heads, depth + 2]: the weighted values, the top score, the weights' sum.

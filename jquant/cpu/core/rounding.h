@@ -1,4 +1,5 @@
-// Rounds activations to int8, with a scale for each block of 32.
+// Rounds activations to int8, with a scale for each block of 32. A block that holds int8 codes
+// already keeps them, which is how activations rounded elsewhere get integer products.
 #pragma once
 
 #include "codes.h"
@@ -27,6 +28,19 @@ JQ_INLINE F32 peaks_of(const float* const (&blocks)[kLanes]) {
   return reduce_each(peaks, larger_bits);
 }
 
+// Whether a block has only whole numbers. It is judged rightly if they are small.
+JQ_INLINE bool is_whole(const float* block) {
+  if (block[0] + kRounder - kRounder != block[0]) return false;
+  I32 broken = {};
+  JQ_UNROLL
+  for (int i = 0; i < kBlock; i += kLanes) {
+    const F32 values = load<F32>(block + i);
+    broken |= values + kRounder - kRounder != values;
+  }
+  const I32 none = {};
+  return memcmp(&broken, &none, sizeof none) == 0;
+}
+
 // What a weight's format needs folded into the activations.
 struct Rounding {
   int zero_byte;
@@ -41,7 +55,11 @@ JQ_INLINE void round_blocks(const float* x, int64_t count, Rounding how, Rounded
   const float* blocks[kLanes];
   for (int block = 0; block < kLanes; ++block)
     blocks[block] = x + smaller(block, count - 1) * kBlock;
-  const F32 peaks = peaks_of(blocks), steps = peaks / 127;
+  F32 peaks = peaks_of(blocks);
+  for (int block = 0; block < count; ++block) {
+    if (is_whole(blocks[block]) && peaks[block] < 127) peaks[block] = 127;
+  }
+  const F32 steps = peaks / 127;
   const F32 per_step = peaks > 1e-36f ? 127 / peaks : F32{};
 
   uint8_t bytes[kLanes][kBlock];

@@ -41,6 +41,7 @@ typedef int32_t I32 __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t U32 __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t U16 __attribute__((vector_size(2 * kLanes)));
 typedef uint8_t U8 __attribute__((vector_size(kLanes)));
+typedef int8_t I8 __attribute__((vector_size(kLanes)));
 
 template <class Vector>
 JQ_INLINE Vector load(const void* from) {
@@ -113,6 +114,8 @@ struct SmallFloat {
 constexpr __mmask16 kAll = 0xFFFF;
 JQ_INLINE U32 widen(U16 v) { return (U32)_mm512_maskz_cvtepu16_epi32(kAll, (__m256i)v); }
 JQ_INLINE U32 widen(U8 v) { return (U32)_mm512_maskz_cvtepu8_epi32(kAll, (__m128i)v); }
+JQ_INLINE I32 widen(I8 v) { return (I32)_mm512_maskz_cvtepi8_epi32(kAll, (__m128i)v); }
+JQ_INLINE U16 to_halves(I8 v) { return (U16)_mm256_cvtepi8_epi16((__m128i)v); }
 JQ_INLINE F32 from_half(U16 v) { return _mm512_maskz_cvtph_ps(kAll, (__m256i)v); }
 
 constexpr bool kCheapLookup = true;
@@ -129,6 +132,8 @@ JQ_INLINE U32 lookup(const uint8_t* table, U32 nibbles) {
 
 JQ_INLINE U32 widen(U16 v) { return (U32)_mm256_cvtepu16_epi32((__m128i)v); }
 JQ_INLINE U32 widen(U8 v) { return (U32)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)v)); }
+JQ_INLINE I32 widen(I8 v) { return (I32)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)v)); }
+JQ_INLINE U16 to_halves(I8 v) { return (U16)_mm_cvtepi8_epi16(_mm_cvtsi64_si128((int64_t)v)); }
 JQ_INLINE F32 from_half(U16 v) { return _mm256_cvtph_ps((__m128i)v); }
 
 constexpr bool kCheapLookup = false;
@@ -146,6 +151,8 @@ JQ_INLINE U32 lookup(const uint8_t* table, U32 nibbles) {
 
 JQ_INLINE U32 widen(U16 v) { return __builtin_convertvector(v, U32); }
 JQ_INLINE U32 widen(U8 v) { return __builtin_convertvector(v, U32); }
+JQ_INLINE I32 widen(I8 v) { return __builtin_convertvector(v, I32); }
+JQ_INLINE U16 to_halves(I8 v) { return __builtin_convertvector(v, U16); }
 JQ_INLINE F32 from_half(U16 v) {
   U32 top = widen(v) << 16;
   F32 special = (F32)((top & 0x80000000u) | 0x7F800000u | ((top >> 3) & 0x007FE000u));

@@ -45,8 +45,8 @@ class BitsAndBytes(Method):
         return _read_int8(layer) if self._wide else self._read_4bit(layer)
 
     def activations(self, layer: str) -> str | None:
-        outliers = f", outliers from {self._threshold} in float" if self._threshold else ""
-        return f"int8 per token, dynamic{outliers}" if self._wide else None
+        outliers = f"outliers from {self._threshold} in float" if self._threshold else "no outliers"
+        return f"int8 per token, dynamic, {outliers}" if self._wide else None
 
     def _read_4bit(self, layer: Layer) -> PlainTensor:
         state = Options(parse_json(layer.read(_STATE + self._table, [np.uint8]).tobytes()))
