@@ -9,6 +9,7 @@ import numpy as np
 
 from jquant import scheme, spec
 from jquant.errors import check_choice
+from jquant.sharding import cuts
 
 Class = TypeVar("Class", bound=type)
 
@@ -31,7 +32,7 @@ def _field_names(cls: type) -> tuple[str, ...]:
 
 
 def _records() -> dict[str, type]:
-    members = (member for module in (scheme, spec) for member in vars(module).values())
+    members = (member for module in (scheme, spec, cuts) for member in vars(module).values())
     return {cls.__name__: cls for cls in members if isinstance(cls, type) and _field_names(cls)}
 
 

@@ -26,9 +26,9 @@ def mapped(checkpoint: Checkpoint) -> Mapping[str, Tensor]:
 
 
 class _Mapped(shards.Entry):
-    def read(self) -> np.ndarray:
-        if len(self.shape) < 2 or 0 in self.shape:
-            return super().read()
+    def read(self, box: shards.Box = ()) -> np.ndarray:
+        if box or len(self.shape) < 2 or 0 in self.shape:
+            return super().read(box)
         return np.memmap(self.file, self.dtype, "r", self.offset, self.shape)
 
 

@@ -26,6 +26,10 @@ from jquant.errors import printable
     "--precision", type=click.Choice(["fast", "exact"]), default="fast", show_default=True
 )
 @click.option("--dtype", type=click.Choice(["float32", "bfloat16", "float16"]))
+@click.option(
+    "--memory-budget", metavar="SIZE", help="Keep this much of the weights, such as 2GB, in memory."
+)
+@click.option("--offload", metavar="PLACE", help="Where the rest stay: host, disk or a folder.")
 @json_option
 @click.pass_context
 def generate(
@@ -37,6 +41,8 @@ def generate(
     chat: bool | None,
     precision: str,
     dtype: str | None,
+    memory_budget: str | None,
+    offload: str | None,
     as_json: bool,
     **sampling: Any,
 ) -> None:
@@ -45,7 +51,8 @@ def generate(
     from jquant.report import rows
 
     make_sampler(**sampling)  # A bad setting should not wait for the model.
-    lm = load(model, quant, dtype=dtype, precision=precision)
+    placement = dict(memory_budget=memory_budget, offload=offload)
+    lm = load(model, quant, dtype=dtype, precision=precision, **placement)
     ids = lm._text.encode(prompt, chat)
     if context.get_parameter_source("max_new_tokens") is click.core.ParameterSource.DEFAULT:
         max_new_tokens = max(min(max_new_tokens, lm._model.context - len(ids)), 1)

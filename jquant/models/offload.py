@@ -87,14 +87,15 @@ class Offload:
 
         if len(slots) > 1 or len(slots[0].shape) < 2:
             parcel = put(zip(slots, reader.each(slots), strict=True))
-            return _module(keys, [parcel], [a.shape for a in jax.tree.leaves(parcel.outline)])
+            return _module(keys, parcel.outline, [parcel])
         (slot,), read = slots, reader.source(slots[0])
         step = -(-slot.shape[0] // _TABLE_PIECES)
         parcels = [
             put([(slot._replace(shape=(b - a, slot.shape[1])), take_rows(read(), a, b))])
             for a, b in row_cuts(slot.shape[0], step, row_unit(read()))
         ]
-        return _module(keys, parcels, _whole_shapes(slot, read()))
+        shapes = {k: _whole(slot, read(), piece.dtype) for k, piece in parcels[0].outline.items()}
+        return _module(keys, shapes, parcels)
 
     def _room(self, modules: Sequence[_Module]) -> float:
         """The bytes that are left for modules that could stream, if they stay in memory."""
@@ -144,14 +145,14 @@ def _by_module(slots: Sequence[Slot]) -> dict[Keys, list[Slot]]:
     return dict(sorted(modules.items(), key=lambda item: not _is_block(item[0])))
 
 
-def _module(keys: Keys, parcels: list[Parcel], shapes: list[tuple[int, ...]]) -> _Module:
-    # Only the last piece of a table has the padding of the whole.
-    leaves, tree = jax.tree.flatten(parcels[-1].outline)
-    stored = (Stored(shapes[i], leaf.dtype, tuple(parcels), i) for i, leaf in enumerate(leaves))
+def _module(keys: Keys, shapes: Any, parcels: list[Parcel]) -> _Module:
+    leaves, tree = jax.tree.flatten(shapes)
+    stored = (Stored(leaf.shape, leaf.dtype, tuple(parcels), i) for i, leaf in enumerate(leaves))
     return _Module(keys, tree.unflatten(stored), parcels)
 
 
-def _whole_shapes(slot: Slot, tensor: Tensor) -> list[tuple[int, ...]]:
+def _whole(slot: Slot, tensor: Tensor, dtype: np.dtype) -> Any:
+    """The outline of the parameter that a table's or a head's pieces make up."""
     if isinstance(tensor, PlainTensor):
-        return [part.shape for part in jax.tree.leaves(outline(tensor))]
-    return [slot.shape[::-1] if slot.role == "linear" else slot.shape]
+        return (outline(tensor).T if slot.role == "linear" else outline(tensor)).astype(dtype)
+    return jax.ShapeDtypeStruct(slot.shape[::-1] if slot.role == "linear" else slot.shape, dtype)

@@ -22,6 +22,8 @@ from jquant.models.decoder import slots_of
 from jquant.models.parts import Slot
 from jquant.quantizer.quantize import _slab_width
 from jquant.scheme import FOREIGN_METHODS, Scheme
+from jquant.sharding import quantizing
+from jquant.sharding.cuts import OUTPUTS
 
 # The most float weights that one thread holds.
 SLAB_WEIGHTS = 2**22
@@ -136,8 +138,8 @@ def _slab_cuts(scheme: Scheme, rows: int, inputs: int) -> list[tuple[int, int]]:
 
 def _separable(slot: Slot, scheme: Scheme) -> bool:
     """Whether a row's codes and scales depend on no row outside its own tiles."""
-    (group, height), foreign = scheme.tile, scheme.method in FOREIGN_METHODS
-    whole = height is None or scheme.row.two_level or scheme.rounding == "stochastic"
-    shared_factors = scheme.double_quant and (foreign or height != 1)
-    runs_on = foreign and (height != 1 or slot.shape[1] % (group or 1))
-    return slot.role != "conv1d" and not (whole or shared_factors or runs_on)
+    if scheme.method in FOREIGN_METHODS and not scheme.double_quant:
+        # Their groups run on from one row into the next, unless they end with it.
+        group, height = scheme.tile
+        return slot.role != "conv1d" and height == 1 and slot.shape[1] % (group or 1) == 0
+    return slot.role != "conv1d" and quantizing.unit(scheme, OUTPUTS) is not None
