@@ -1,5 +1,6 @@
 """`save` and `load`, for trees and NNX models."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable
@@ -16,6 +17,9 @@ from jquant.checkpoint.plain import PlainTensor
 from jquant.checkpoint.reader import Checkpoint, Tensor
 from jquant.checkpoint.writer import write_checkpoint
 from jquant.errors import naming, suggest
+from jquant.scheme import Scheme
+from jquant.sharding import hosts, placement, reading
+from jquant.sharding.trees import map_placed, placed_leaf
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:
@@ -27,43 +31,92 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     arrays: dict[int, tuple[str, Any]] = {}
     outline = _outline(trees.as_tree(tree), (), arrays)
     tensors = ((name, to_tensor(name, array)) for name, array in arrays.values())
-    write_checkpoint(path, tensors, tree=outline)
+    hosts.save(
+        functools.partial(write_checkpoint, path, tree=outline), tensors, list(arrays.values())
+    )
 
 
-def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
+def load(path: str | os.PathLike[str], *, like: Any = None, sharding: Any = None) -> Any:
     """Loads what `save` wrote. A model's folder gives a flat dict, by `state_dict` names.
 
     Args:
         path: A checkpoint's folder or file.
         like: An NNX model or any tree, with the same layers. The result is a new one of its kind.
             Without it, classes other than list and tuple come back as dicts.
+        sharding: As in `jquant.shard`; by default, as the arrays of `like` are split. Each process
+            reads only what its own devices hold.
     """
+    if isinstance(like, nnx.Module):
+        definition, state = nnx.split(like)
+        return nnx.merge(definition, load(path, like=state, sharding=sharding))
     checkpoint = Checkpoint(path)
-    read = functools.cache(lambda name: from_tensor(checkpoint[name]))
+    sharding = _shardings_of(like) if sharding is None else sharding
+    if sharding is None:
+        return _read_tree(checkpoint, lambda name: from_tensor(checkpoint[name]), like)
+
+    def place(leaf: Any, sharding: jax.NamedSharding | None) -> Any:
+        if not isinstance(leaf, _Unread):
+            return placed_leaf(leaf, sharding)
+        if sharding is None:
+            return from_tensor(checkpoint[leaf.name])
+        return reading.read_sharded(reading.source_of(checkpoint, leaf.name), sharding)
+
+    tree = _read_tree(checkpoint, functools.partial(_unread, checkpoint), like)
+    return map_placed(place, tree, sharding)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unread:
+    """Stands for a tensor until its place on a mesh is known."""
+
+    name: str
+    shape: tuple[int, ...]
+    scheme: Scheme | None
+
+
+def _unread(checkpoint: Checkpoint, name: str) -> Any:
+    source = reading.source_of(checkpoint, name)
+    # The data of random keys is needed at once, and 64-bit values stay on the host.
+    if source.dtype == np.uint32 or not _fits_jax(source.dtype):
+        return from_tensor(checkpoint[name])
+    return _Unread(name, source.shape, source.scheme)
+
+
+def _shardings_of(like: Any) -> Any:
+    found = {
+        trees.dotted(keys): placement.sharding_of(leaf) for keys, leaf in trees.flatten(like)[0]
+    }
+    if (first := next(filter(None, found.values()), None)) is None:
+        return None
+    return lambda name, _: found[name] or jax.NamedSharding(first.mesh, jax.P())
+
+
+def _read_tree(checkpoint: Checkpoint, read: Callable[[str], Any], like: Any) -> Any:
+    read = functools.cache(read)
     if checkpoint.tree is None:
         tree = {name: read(name) for name in checkpoint}
     else:
         tree = _rebuild_checked(checkpoint, read)
     if like is None:
         return tree
-    with naming(path):
-        if not isinstance(like, nnx.Module):
-            return _restore(tree, like)
-        definition, state = nnx.split(like)
-        return nnx.merge(definition, _restore(tree, state))
+    with naming(checkpoint.path):
+        return _restore(tree, like)
 
 
 def to_tensor(name: str, array: Any) -> Tensor:
     with naming(name):
-        return to_plain(array) if is_packed(array) else np.asarray(array)
+        return to_plain(array) if is_packed(array) else np.asarray(placement.fetched(array))
 
 
 def from_tensor(tensor: Tensor) -> Any:
     if isinstance(tensor, PlainTensor):
         return from_plain(tensor)
-    # JAX would narrow 64-bit values without a word.
-    fits = jax.dtypes.canonicalize_dtype(tensor.dtype) == tensor.dtype
-    return jnp.asarray(tensor) if fits else tensor
+    return jnp.asarray(tensor) if _fits_jax(tensor.dtype) else tensor
+
+
+def _fits_jax(dtype: np.dtype) -> bool:
+    """JAX would narrow 64-bit values without a word."""
+    return jax.dtypes.canonicalize_dtype(dtype) == dtype
 
 
 def _outline(node: Any, keys: trees.Keys, arrays: dict[int, tuple[str, Any]]) -> Any:
@@ -138,4 +191,4 @@ def _place(keys: trees.Keys) -> str:
 
 
 def _describe(leaf: Any) -> str:
-    return f"{leaf.scheme if is_packed(leaf) else 'not packed'}, of shape {np.shape(leaf)}"
+    return f"{getattr(leaf, 'scheme', None) or 'not packed'}, of shape {np.shape(leaf)}"

@@ -51,7 +51,7 @@ class Decoder(Part):
         views = {window: view_of(real, start, tokens, window) for window in set(model.windows)}
 
         body = body_of(model)(model, self.settings, name=body_of(model).NAME)
-        caches = uncached(model, self.settings.kv_cache) if cache is None else cache.layers
+        caches = self.no_cache() if cache is None else cache.layers
         x, table, layers = body(ids, positions, [views[w] for w in model.windows], caches)
         x = x[:, -1:] if last_only else x
         # Nothing can raise under `jit`, and an overfull cache or context must not go unnoticed.
@@ -59,3 +59,15 @@ class Decoder(Part):
         x = jnp.where(overrun, jnp.nan, x)
         logits = self.head(x, table).astype(jnp.float32)
         return logits, None if cache is None else Cache(tuple(layers), real, start + tokens)
+
+    @nn.nowrap
+    def empty_cache(self, params: Any, batch: int, slots: int) -> Cache:
+        dtype = cache_dtype(self.settings, params)
+        return _empty_cache(self.model, batch, slots, dtype, self.settings.kv_cache)
+
+    @nn.nowrap
+    def no_cache(self) -> list[Any]:
+        return uncached(self.model, self.settings.kv_cache)
+
+
+_empty_cache = jax.jit(Cache.empty, static_argnums=(0, 1, 2, 3, 4))

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jquant.models.cache import Cache
-from jquant.models.decoder import Decoder, cache_dtype
+from jquant.models.decoder import Decoder
 from jquant.models.sampling import Sampler, next_token
 
 # Prompts are read this many tokens at a time, and caches grow in steps of this many slots.
@@ -76,15 +76,11 @@ def _read_prompts(
         chunk = length  # The rotation depends on the length of the whole prompt.
     ids = np.stack([np.pad(prompt, (length - len(prompt), 0)) for prompt in prompts])
     real = np.arange(length) >= length - np.array([[len(prompt)] for prompt in prompts])
-    slots, dtype = _round_up(length + count, _SLOT_STEP), cache_dtype(decoder.settings, params)
-    cache = _empty_cache(decoder.model, len(prompts), slots, dtype, decoder.settings.kv_cache)
+    cache = decoder.empty_cache(params, len(prompts), _round_up(length + count, _SLOT_STEP))
     for start in range(0, length, chunk):
         part = np.s_[:, start : start + chunk]
         tokens, cache = _prefill(decoder, params, ids[part], real[part], cache, sampler)
     return tokens, cache
-
-
-_empty_cache = jax.jit(Cache.empty, static_argnums=(0, 1, 2, 3, 4))
 
 
 def _advance(

@@ -21,17 +21,17 @@ def _norm(part: Part, name: str) -> nn.LayerNorm:
 class Attention(Part):
     @nn.compact
     def __call__(self, x: jax.Array, scale: float, view: View, cache: LayerCache | None) -> Output:
-        (fused,) = self.project(x, c_attn=3 * self.model.width)
+        (fused,) = self.project(x, c_attn=3 * self.model.heads * self.model.depth)
         q, k, v = jnp.split(fused.reshape(*x.shape[:2], -1, self.model.depth), 3, axis=2)
         mixed, cache = attend(q * scale, k, v, view, cache, self.settings)
-        return self.project(mixed, c_proj=self.model.width)[0], cache
+        return self.merge(mixed, "c_proj", self.model.width), cache
 
 
 class Mlp(Part):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         (x,) = self.project(x, c_fc=self.model.mlp_width)
-        return self.project(ACTIVATIONS[self.model.activation](x), c_proj=self.model.width)[0]
+        return self.merge(ACTIVATIONS[self.model.activation](x), "c_proj", self.model.width)
 
 
 class Block(Part):
@@ -55,8 +55,8 @@ class Body(Part):
         views: Sequence[View],
         caches: Sequence[LayerCache | None],
     ) -> tuple[jax.Array, nn.Embed, list[LayerCache]]:
-        table = self.embedding(self.TABLE, self.model.vocabulary)
-        x, updated = table(ids) + self.embedding("wpe", self.model.context)(positions), []
+        x, table = self.look_up(self.TABLE, ids)
+        x, updated = x + self.look_up("wpe", positions)[0], []
         block = Block(self.model, self.settings, parent=None)
         for index, args in enumerate(zip(self.model.score_scales, views, caches, strict=True)):
             x, cache = self.block(block, f"h_{index}", x, *args)

@@ -19,9 +19,10 @@ from jquant.checkpoint.reader import CONFIG
 from jquant.checkpoint.writer import QUANTIZATION_CONFIG, write_checkpoint
 from jquant.models import generation, weights
 from jquant.models.cache import Cache
-from jquant.models.decoder import HEAD, Decoder, cache_dtype, table_name
+from jquant.models.decoder import HEAD, Decoder, table_name
 from jquant.models.sampling import make_sampler
 from jquant.models.text import Prompt, Text
+from jquant.sharding import hosts
 from jquant.textfiles import parse_json
 
 
@@ -35,8 +36,15 @@ class LanguageModel:
         params: The parameters, nested by transformers' names. A tied head has none of its own.
     """
 
-    def __init__(self, decoder: Decoder, params: dict[str, Any], files: Mapping[str, bytes]):
-        self.params = params
+    def __init__(
+        self,
+        decoder: Decoder,
+        params: dict[str, Any],
+        files: Mapping[str, bytes],
+        offload: object = None,
+    ):
+        # Offloaded parameters last only as long as this reference.
+        self.params, self._offload = params, offload
         self._decoder, self._model, self._files = decoder, decoder.model, files
         self._ties = {HEAD: table_name(self._model)} if self._model.tied else {}
 
@@ -74,8 +82,7 @@ class LanguageModel:
         """An empty cache for `batch` sequences of up to `length` tokens, padding included."""
         if batch < 1 or length < 1:
             raise ValueError(f"A cache needs a positive batch and length, not {batch}, {length}.")
-        dtype = cache_dtype(self._decoder.settings, self.params)
-        return Cache.empty(self._model, batch, length, dtype, self._decoder.settings.kv_cache)
+        return self._decoder.empty_cache(self.params, batch, length)
 
     def logits(self, ids: ArrayLike, mask: ArrayLike | None = None) -> jax.Array:
         """Float32 logits [batch, length, vocabulary] for ids [batch, length]."""
@@ -121,7 +128,8 @@ class LanguageModel:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a Hugging Face folder, with the tokenizer's files, that `load_model` opens."""
         files = saved_files(self._files, has_packed(self.params), self._decoder.settings.kv_cache)
-        write_checkpoint(path, weights.state_dict(self._model, self.params), files=files)
+        tensors = weights.state_dict(self._model, self.params, self._decoder.settings.split)
+        hosts.save(functools.partial(write_checkpoint, path, files=files), tensors, self.params)
 
     @functools.cached_property
     def _text(self) -> Text:
@@ -158,13 +166,16 @@ class LanguageModel:
                 f"Give a batch of prompts, none empty, such as [[1, 2, 3]]; got {ids!r:.80}."
             )
         self._check_length(max(map(len, prompts)), count)
+        sampler = make_sampler(temperature, top_k, top_p, seed)
+        if sampler is not None and hosts.spans_hosts(self.params):
+            sampler = sampler._replace(seed=hosts.from_first(sampler.seed))
         return generation.generate(
             self._decoder,
             self.params,
             [self._checked_ids(prompt) for prompt in prompts],
             count=count,
             stop_ids=self._checked_ids(np.asarray(list(stop_ids))).tolist(),
-            sampler=make_sampler(temperature, top_k, top_p, seed),
+            sampler=sampler,
             run=run,
         )
 

@@ -31,7 +31,7 @@ class Attention(Part):
             q, k = _norm(self, "q_norm")(q), _norm(self, "k_norm")(k)
         q, k = rotate(q, rotation) * model.score_scales[0], rotate(k, rotation)
         mixed, cache = attend(q, k, v, view, cache, self.settings)
-        return self.project(mixed, o_proj=model.width)[0], cache
+        return self.merge(mixed, "o_proj", model.width), cache
 
 
 class Mlp(Part):
@@ -39,7 +39,7 @@ class Mlp(Part):
     def __call__(self, x: jax.Array) -> jax.Array:
         model = self.model
         gate, up = self.project(x, gate_proj=model.mlp_width, up_proj=model.mlp_width)
-        return self.project(ACTIVATIONS[model.activation](gate) * up, down_proj=model.width)[0]
+        return self.merge(ACTIVATIONS[model.activation](gate) * up, "down_proj", model.width)
 
 
 class Block(Part):
@@ -67,8 +67,8 @@ class Body(Part):
         caches: Sequence[LayerCache | None],
     ) -> tuple[jax.Array, nn.Embed, list[LayerCache]]:
         assert self.model.rope is not None
-        table = self.embedding(self.TABLE, self.model.vocabulary)
-        x, rotation, updated = table(ids), self.model.rope.rotation(positions), []
+        x, table = self.look_up(self.TABLE, ids)
+        rotation, updated = self.model.rope.rotation(positions), []
         block = Block(self.model, self.settings, parent=None)
         for index, (view, cache) in enumerate(zip(views, caches, strict=True)):
             x, cache = self.block(block, f"layers_{index}", x, rotation, view, cache)

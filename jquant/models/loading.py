@@ -1,5 +1,7 @@
 """`load_model`."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -8,11 +10,13 @@ from jquant.array import float_dtype
 from jquant.checkpoint.reader import Checkpoint
 from jquant.config.config import ConfigLike, as_config
 from jquant.errors import naming
-from jquant.models import hub, weights
+from jquant.models import budget, hub, weights
 from jquant.models.architecture import read_architecture
 from jquant.models.decoder import Decoder
 from jquant.models.language_model import LanguageModel
+from jquant.models.on_mesh import MeshDecoder
 from jquant.models.parts import Settings
+from jquant.models.split import split_for
 from jquant.ops.matmul import Precision, check_options
 
 
@@ -25,6 +29,8 @@ def load_model(
     *,
     implementation: str = "auto",
     activations: bool = False,
+    memory_budget: budget.Size | None = None,
+    offload: budget.Place | None = None,
     progress: weights.Progress | None = None,
 ) -> LanguageModel:
     """Loads a llama, mistral, qwen2, qwen3 or gpt2 model, quantizing it tensor by tensor.
@@ -35,27 +41,33 @@ def load_model(
         config: A `QuantConfig`, a scheme, a dict or a path; None keeps the weights as they are. A
             lone scheme under 6 bits leaves the output head, and a table tied to it, at int6.
         dtype: The type of the activations. None is float32 on a CPU, and bfloat16 elsewhere.
-        mesh: Must be None: a model runs on one device.
+        mesh: Its axis `model` splits the layers, `fsdp` spreads their storage, and any other
+            splits the batch. Each process reads only what its own devices hold.
         precision: As in `jquant.matmul`, and so is `implementation`.
         activations: Whether to round activations and the cache as another library's checkpoint
             asks. They otherwise stay float, which is more accurate.
+        memory_budget: The most of the weights to keep on the device, in bytes or as `"2GB"`. The
+            rest stream in from `offload`: `"host"`, `"disk"` or a folder.
         progress: Is called with each layer's name, its number of weights, and the model's.
     """
-    if mesh is not None:
-        raise ValueError("load_model does not shard a model over a mesh. Leave `mesh` out.")
     check_options(implementation, precision)
     config = None if config is None else as_config(config)
+    offloading = budget.offload_for(memory_budget, offload, config, mesh)
     default = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
     dtype = float_dtype(default if dtype is None else dtype)
 
     fields = hub.model_config(source)
     with naming(f"The config of {source}"):
         model = read_architecture(fields)
+    fully_sharded = config is not None and config._placement.fully_sharded and not offloading
+    split = split_for(model, mesh, fully_sharded)
     schemes = {} if config is None else weights.plan(model, config)
 
     tensors = Checkpoint(hub.weights_path(source), rounded=activations)
     if cache := (config and config._kv_cache) or tensors.kv_cache:
         cache.check_fit(model.layers, model.kv_heads)
-    settings = Settings(dtype, precision, implementation, cache)
-    params = weights.read_params(model, tensors, schemes, settings.dtype, progress)
-    return LanguageModel(Decoder(model, settings), params, tensors.files())
+    settings = Settings(dtype, precision, implementation, cache, split)
+    read = offloading.read_params if offloading else partial(weights.read_params, split=split)
+    params = read(model, tensors, schemes, settings.dtype, progress)
+    decoder = (Decoder if split is None else MeshDecoder)(model, settings)
+    return LanguageModel(decoder, params, tensors.files(), offloading)

@@ -14,6 +14,8 @@ from jquant.activations import CacheRounding
 from jquant.array import is_packed
 from jquant.linen.layers import QuantDense, QuantEmbed, dense_each
 from jquant.models.architecture import Architecture
+from jquant.models.split import Split
+from jquant.models.streaming import fetched, streamed
 from jquant.ops.matmul import Precision
 
 
@@ -38,6 +40,7 @@ class Settings:
     precision: Precision
     implementation: str
     kv_cache: CacheRounding | None = None
+    split: Split | None = None
 
 
 class _FloatEmbed(nn.Embed):
@@ -60,27 +63,47 @@ class Part(nn.Module):
         fused = iter(dense_each(packed, x) if packed else ())
         return [next(fused) if isinstance(layer, QuantDense) else layer(x) for layer in layers]
 
-    def embedding(self, name: str, rows: int) -> nn.Embed:
-        options: Any = dict(features=self.model.width, dtype=self.settings.dtype, name=name)
-        if is_packed(self.get_variable("params", name)["embedding"]):
-            return QuantEmbed(rows, **options, **self._kernel_options())
-        return _FloatEmbed(rows, **options)
+    def merge(self, x: jax.Array, name: str, features: int) -> jax.Array:
+        """Applies the linear layer that ends a branch, of whose inputs a device may have a part."""
+        split, params = self.settings.split, self.get_variable("params", name)
+        if split is None or not split.tensor:
+            return self.project(x, **{name: features})[0]
+        layer = self._dense(name, features, biased=False)
+        y = split.summed((*self.path, name), params["kernel"], layer, x)
+        return y + params["bias"] if "bias" in params else y
+
+    def look_up(self, name: str, ids: jax.Array) -> tuple[jax.Array, nn.Embed]:
+        """The rows of a table, and its layer."""
+        split, table = self.settings.split, self._embedding(name)
+        return table(ids) if split is None else split.looked_up(name, table, ids), table
 
     def head(self, x: jax.Array, table: nn.Embed) -> jax.Array:
         if self.model.tied:
             return table.attend(x)
         return self.project(x, lm_head=self.model.vocabulary)[0]
 
-    def block(self, block: "Part", name: str, *args: Any) -> Any:
+    def block(self, block: "Part", name: str, x: jax.Array, *args: Any) -> Any:
         """Applies a block under a `jit` of its own, so that equal blocks are traced once."""
-        return _apply(block, self.get_variable("params", name), *args)
+        params = fetched(self.get_variable("params", name), after=x)
+        if self.settings.split is not None:
+            params, x = self.settings.split.own(params, after=x)
+        return _apply(block, params, x, *args)
 
-    def _dense(self, name: str, features: int) -> nn.Dense:
+    def _embedding(self, name: str) -> nn.Embed:
+        options: Any = dict(features=self.model.width, dtype=self.settings.dtype, name=name)
+        params = self.get_variable("params", name)
+        rows = params["embedding"].shape[0]
+        if is_packed(params["embedding"]):
+            return streamed(QuantEmbed(rows, **options, **self._kernel_options()), params)
+        return streamed(_FloatEmbed(rows, **options), params)
+
+    def _dense(self, name: str, features: int, biased: bool = True) -> nn.Dense:
         params: Mapping[str, Any] = self.get_variable("params", name)
-        options: Any = dict(use_bias="bias" in params, dtype=self.settings.dtype, name=name)
+        biased = biased and "bias" in params
+        options: Any = dict(use_bias=biased, dtype=self.settings.dtype, name=name)
         if is_packed(params["kernel"]):
-            return QuantDense(features, **options, **self._kernel_options())
-        return nn.Dense(features, **options, precision="highest")
+            return streamed(QuantDense(features, **options, **self._kernel_options()), params)
+        return streamed(nn.Dense(features, **options, precision="highest"), params)
 
     def _kernel_options(self) -> dict[str, Any]:
         return dict(precision=self.settings.precision, implementation=self.settings.implementation)

@@ -1,5 +1,6 @@
 """Between a checkpoint's tensors and a model's parameters."""
 
+import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import numpy as np
 from flax import traverse_util
 
 from jquant.array import from_plain, is_packed
-from jquant.checkpoint.plain import PlainTensor
+from jquant.checkpoint.plain import PlainTensor, Readers
 from jquant.checkpoint.reader import Tensor
 from jquant.config.assign import Layer, assign
 from jquant.config.config import QuantConfig, sparing_head
@@ -20,9 +21,11 @@ from jquant.models.architecture import Architecture
 from jquant.models.arena import Arena
 from jquant.models.decoder import HEAD, body_of, slots_of, table_name
 from jquant.models.parts import Slot
-from jquant.pieces import split
+from jquant.models.split import Split
+from jquant.pieces import split as split_packed
 from jquant.quantizer.tree import quantize_layer
 from jquant.scheme import Scheme
+from jquant.sharding import cuts, reading
 from jquant.spec import FLOAT_DTYPES
 from jquant.storage import to_tensor
 
@@ -52,6 +55,7 @@ def read_params(
     schemes: Mapping[str, Scheme | None],
     dtype: np.dtype,
     progress: Progress | None = None,
+    split: Split | None = None,
 ) -> dict[str, Any]:
     """Reads and quantizes a few tensors at a time, so the float model is never whole in memory."""
     slots = slots_of(model)
@@ -60,10 +64,15 @@ def read_params(
 
     def read(slot: Slot) -> Any:
         scheme = schemes.get(_layer(slot)) if slot.role in _KINDS else None
-        param = _to_param(slot, readers[slot.name](), scheme)
-        param = jax.tree.map(
-            arena.place, _cast(param, dtype, slot.role == "embedding" and not model.tied)
-        )
+        only_looked_up = slot.role == "embedding" and not model.tied
+        if split is None:
+            param = _cast(_to_param(slot, readers[slot.name](), scheme), dtype, only_looked_up)
+            param = jax.tree.map(arena.place, param)
+        else:
+            source = _to_source(slot, _source(model, slot, tensors, readers), scheme)
+            source = source.then(lambda box: _converted(box, dtype, only_looked_up))
+            each = split.cuts(_keys(slot)) or list(map(cuts.whole, slot.shape))
+            param = reading.read_cut(source, split.mesh, each)
         if progress is not None:
             progress(_layer(slot), int(np.prod(slot.shape)), total)
         return param
@@ -73,10 +82,12 @@ def read_params(
     return traverse_util.unflatten_dict(params)
 
 
-def state_dict(model: Architecture, params: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
+def state_dict(
+    model: Architecture, params: Mapping[str, Any], split: Split | None = None
+) -> Iterator[tuple[str, Tensor]]:
     flat = traverse_util.flatten_dict(params)
     for slot in slots_of(model):
-        param = flat[_keys(slot)]
+        param = flat[_keys(slot)] if split is None else split.whole(_keys(slot), flat[_keys(slot)])
         yield slot.name, to_tensor(slot.name, param.T if slot.role == "linear" else param)
 
 
@@ -98,12 +109,38 @@ def _to_param(slot: Slot, tensor: Tensor, scheme: Scheme | None) -> Any:
     return weight.T if slot.role == "linear" else weight
 
 
+def _source(
+    model: Architecture, slot: Slot, tensors: Mapping[str, Tensor], readers: Readers
+) -> reading.Source:
+    """A tensor that holds several projections is read whole."""
+    for key in slot.name, slot.name.removeprefix(body_of(model).NAME + "."):
+        if key in tensors:
+            return reading.source_of(tensors, key)
+    return reading.at_hand(readers[slot.name]())
+
+
+def _to_source(slot: Slot, source: reading.Source, scheme: Scheme | None) -> reading.Source:
+    """As `_to_param`, for each box that is read."""
+    with naming(slot.name):
+        _check(slot, source)
+    if scheme is not None:
+        axis = -2 if slot.role == "conv1d" else -1
+        pack = functools.partial(quantize_layer, slot.name, scheme=scheme, axis=axis)
+        source = reading.quantized(source, scheme, axis, pack)
+    return source.T if slot.role == "linear" else source
+
+
 def _cast(param: Any, dtype: np.dtype, only_looked_up: bool) -> Any:
+    param = _converted(param, dtype, only_looked_up)
+    return param if is_packed(param) else jax.device_put(param)
+
+
+def _converted(param: Any, dtype: np.dtype, only_looked_up: bool) -> Any:
     """A float table that no product reads stays narrow, as only its chosen rows need widening."""
     if is_packed(param):
         return param.astype(dtype)
     narrow = only_looked_up and param.dtype.itemsize < dtype.itemsize
-    return jax.device_put(np.asarray(param, param.dtype if narrow else dtype, "C"))
+    return np.asarray(param, param.dtype if narrow else dtype, "C")
 
 
 def _check(slot: Slot, weight: Any) -> None:
@@ -173,5 +210,5 @@ def _slice_outputs(name: str, tensor: Tensor, rows: slice, total: int) -> Tensor
         raise ValueError(f"{name} has shape {tensor.shape}, but config.json implies {total} rows.")
     if not isinstance(tensor, PlainTensor):
         return tensor[rows]
-    cuts = [cut for cut in (rows.start, rows.stop) if 0 < cut < total]
-    return to_tensor(name, split(from_plain(tensor), cuts, axis=0)[rows.start > 0])
+    ends = [cut for cut in (rows.start, rows.stop) if 0 < cut < total]
+    return to_tensor(name, split_packed(from_plain(tensor), ends, axis=0)[rows.start > 0])

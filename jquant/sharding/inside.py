@@ -16,7 +16,7 @@ from jquant.sharding.cuts import INPUTS, OUTPUTS, Axes, Cut
 
 def mixes_inputs(q: QuantArray) -> bool:
     """Whether a shard of the stored inputs depends on more than that shard of the layer's."""
-    return q.order is not None or has_inputs(q) or getattr(q, "adapter", None) is not None
+    return q.order is not None or has_inputs(q) or q.adapter is not None
 
 
 def local(q: QuantArray) -> QuantArray:
@@ -28,7 +28,8 @@ def own_outputs(q: QuantArray) -> QuantArray:
     """Narrows the weight to this device's outputs, also in the parts that each holds whole."""
     cut = q.spec.shards.cuts[OUTPUTS]
     shift = None if q.output_shift is None else own(q.output_shift, cut)
-    return dataclasses.replace(leaves.narrowed(q, OUTPUTS), output_shift=shift)
+    adapter = q.adapter and (q.adapter[0], own(q.adapter[1], cut))
+    return dataclasses.replace(leaves.narrowed(q, OUTPUTS), output_shift=shift, adapter=adapter)
 
 
 def own(x: jax.Array, cut: Cut) -> jax.Array:

@@ -139,7 +139,7 @@ def _cuts(q: QuantArray) -> list[Cut]:
 def _batch_axes(x: jax.Array, rank: int, q: QuantArray, mesh: AbstractMesh) -> list[Axes]:
     """The mesh axes of x's leading axes: none of the weight's, so that it is x that moves.
 
-    Auto axes do not show how x lies. Those that the weight leaves free are taken to split the batch.
+    Auto axes do not show how x lies. Those that the weight leaves free split the batch.
     """
     taken = {axis for cut in _cuts(q) for axis in cut.axes}
     lead = [tuple(a for a in each if a not in taken) for each in placement.typed_axes(x)[:rank]]

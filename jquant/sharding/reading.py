@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,7 @@ from jquant.checkpoint.plain import PlainTensor, Tensor
 from jquant.checkpoint.reader import Checkpoint
 from jquant.checkpoint.shards import Box, Entry
 from jquant.errors import naming
-from jquant.scheme import Scheme
+from jquant.scheme import FOREIGN_METHODS, Scheme
 from jquant.sharding import cuts, leaves, placement, quantizing
 from jquant.sharding.cuts import SIDES, UNITS, Cut, Shards
 from jquant.spec import GRIDS, PARTS
@@ -33,6 +33,7 @@ class Source(NamedTuple):
     """
 
     shape: tuple[int, ...]
+    dtype: np.dtype
     units: tuple[int | None, ...]
     read: Callable[[Box], Any]
     scheme: Scheme | None = None
@@ -50,22 +51,23 @@ class Source(NamedTuple):
         return self._replace(read=lambda box: change(self.read(box)))
 
 
-def source_of(checkpoint: Checkpoint, name: str) -> Source:
+def source_of(checkpoint: Mapping[str, Tensor], name: str) -> Source:
     """Another library's tensors are read whole."""
-    entries = checkpoint.entries
+    entries = checkpoint.entries if isinstance(checkpoint, Checkpoint) else {}
     if name not in entries:
         return at_hand(checkpoint[name])
     if not (
         parts := {p: entries[key] for p in ("spec", *PARTS) if (key := f"{name}.{p}") in entries}
     ):
-        return Source(entries[name].shape, (1,) * len(entries[name].shape), entries[name].read)
-    with naming(f"{checkpoint.path}, tensor {name!r}"):
+        entry = entries[name]
+        return Source(entry.shape, entry.dtype, (1,) * len(entry.shape), entry.read)
+    with naming(f"{entries[name].file}, tensor {name!r}"):
         return _packed_source(parts)
 
 
 def at_hand(tensor: Tensor) -> Source:
     if not isinstance(tensor, PlainTensor):
-        return Source(tensor.shape, (1,) * tensor.ndim, tensor.__getitem__)
+        return Source(tensor.shape, tensor.dtype, (1,) * tensor.ndim, tensor.__getitem__)
     return _source(tensor, lambda name, box: tensor.parts[name][box])
 
 
@@ -73,7 +75,7 @@ def quantized(source: Source, scheme: Scheme, axis: int, pack: Callable[[Any], A
     """A float matrix, packed box by box. A packed one is only passed to `pack`."""
     source = source.then(lambda box: jax.tree.map(np.asarray, pack(box)))
     if source.scheme is not None:
-        return source
+        return source._replace(units=(None, None)) if scheme.method in FOREIGN_METHODS else source
     units = tuple(quantizing.unit(scheme, side) for side in SIDES)[:: -1 if axis == -1 else 1]
     return source._replace(units=units, scheme=scheme, transposed=axis == -1)
 
@@ -155,7 +157,7 @@ def _source(tensor: PlainTensor, read_part: Callable[[str, Box], np.ndarray]) ->
         return _read_box(tensor, read_part, box[:-2], *box[-2:][::order])
 
     shape, units = (*stack, *(inputs, outputs)[::order]), (*[1] * len(stack), *units[::order])
-    return Source(shape, units, read, tensor.scheme, tensor.transposed)
+    return Source(shape, tensor.dtype, units, read, tensor.scheme, tensor.transposed)
 
 
 def _read_box(

@@ -30,18 +30,17 @@ def shard(tree: Any, sharding: Any) -> Any:
     if isinstance(tree, nnx.Module):
         definition, state = nnx.split(tree)
         return nnx.merge(definition, shard(state, sharding))
-    return map_placed(_placed, tree, sharding)
+    return map_placed(placed_leaf, tree, sharding)
 
 
-def map_placed(place: Callable[[Any, NamedSharding], Any], tree: Any, sharding: Any) -> Any:
+def map_placed(place: Callable[[Any, Any], Any], tree: Any, sharding: Any) -> Any:
     """Replaces each leaf that has a shape by `place` of it and its sharding; a tied one once."""
     named, structure = trees.flatten(tree)
     done: dict[int, Any] = {}
     for (keys, leaf), each in zip(named, _shardings(tree, sharding), strict=True):
         if id(leaf) not in done:
             with naming(trees.dotted(keys) or "jquant.shard"):
-                chosen = hasattr(leaf, "shape") and each is not None
-                done[id(leaf)] = place(leaf, _named(each)) if chosen else leaf
+                done[id(leaf)] = place(leaf, _named(each)) if hasattr(leaf, "shape") else leaf
     return structure.unflatten(done[id(leaf)] for _, leaf in named)
 
 
@@ -56,7 +55,10 @@ def annotation(box: Any) -> PartitionSpec | None:
     return None
 
 
-def _placed(leaf: Any, sharding: NamedSharding) -> Any:
+def placed_leaf(leaf: Any, sharding: NamedSharding | None) -> Any:
+    """64-bit NumPy arrays, which JAX would narrow, stay where they are."""
+    if sharding is None or jax.dtypes.canonicalize_dtype(leaf.dtype, True) != leaf.dtype:
+        return leaf
     if not is_packed(leaf):
         return placement.put(leaf, sharding.mesh, sharding.spec)
     shards = placement.shards_for(leaf.shape, leaf.spec.transposed, sharding)
@@ -71,7 +73,7 @@ def annotated(weight: Any, box: Any) -> Any:
     mesh = own or placement.current_mesh()
     if mesh.empty or jax.sharding.get_abstract_mesh().manual_axes:
         return weight
-    return _placed(weight, NamedSharding(mesh, spec))
+    return placed_leaf(weight, NamedSharding(mesh, spec))
 
 
 def _shardings(tree: Any, sharding: Any) -> list[Any]:
@@ -91,10 +93,10 @@ def _is_box(node: Any) -> bool:
     return isinstance(node, nn.Partitioned | nnx.Variable)
 
 
-def _named(sharding: Any) -> NamedSharding:
+def _named(sharding: Any) -> NamedSharding | None:
     if isinstance(sharding, PartitionSpec) and not (mesh := placement.current_mesh()).empty:
         return NamedSharding(mesh, sharding)
-    if not isinstance(sharding, NamedSharding):
+    if not isinstance(sharding, NamedSharding | None):
         raise ValueError(
             f"expected a jax.NamedSharding, not {sharding!r:.80}. A PartitionSpec does as well, "
             "inside jax.set_mesh."

@@ -1,0 +1,128 @@
+"""A language model's step as one `shard_map`, in which each device runs its narrow model."""
+
+import dataclasses
+import functools
+import re
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jquant.activations import CacheRounding
+from jquant.array import is_packed
+from jquant.models.cache import Cache, uncached
+from jquant.models.decoder import Decoder, body_of, cache_dtype
+from jquant.models.split import Keys, Split
+from jquant.sharding import cuts, inside, ops, placement
+from jquant.sharding.cuts import OUTPUTS, Axes
+from jquant.sharding.placement import spec_of
+
+_BLOCK = re.compile(r"\w+_\d+")
+
+
+class MeshDecoder(Decoder):
+    """Gives every device all the logits, so that each process can read them and sample alike."""
+
+    def __call__(
+        self, ids: jax.Array, real: jax.Array, cache: Cache | None, last_only: bool = False
+    ) -> tuple[jax.Array, Cache | None]:
+        split, params = self.split, self.variables["params"]
+        batch = _batch_axes(split, params, len(ids))
+        rows = cuts.evenly(batch, placement.device_count(split.mesh, batch), len(ids), OUTPUTS)
+        narrow = _Narrow(split.narrow, self.settings, parent=None)
+
+        def on_device(params: Any, ids: jax.Array, *args: Any) -> Any:
+            params, ids = _with_own_ends(split, params, ids)
+            logits, cache = narrow.apply({"params": params}, ids, *args, last_only)
+            return inside.gathered(inside.gathered(logits, split.along["tokens"]), rows, -3), cache
+
+        held = None if cache is None else _cache_specs(split, cache, batch)
+        specs = traverse_util.path_aware_map(functools.partial(_specs, split), params)
+        ins, outs = (specs, spec_of([batch]), spec_of([batch]), held), (PartitionSpec(), held)
+        return ops.mapped(on_device, split.mesh.abstract_mesh, ins, outs)(params, ids, real, cache)
+
+    @property
+    def split(self) -> Split:
+        assert self.settings.split is not None
+        return self.settings.split
+
+    @nn.nowrap
+    def empty_cache(self, params: Any, batch: int, slots: int) -> Cache:
+        axes, dtype = _batch_axes(self.split, params, batch), cache_dtype(self.settings, params)
+        return _cache_maker(self.split, self.settings.kv_cache, axes, batch, slots, dtype)()
+
+
+class _Narrow(Decoder):
+    @nn.nowrap
+    def no_cache(self) -> list[Any]:
+        split: Any = self.settings.split
+        heads = split.along["kv_heads"]
+        whole = uncached(split.model, self.settings.kv_cache)
+        return jax.tree.map(
+            lambda peaks: inside.own(jnp.asarray(peaks).swapaxes(1, 3), heads).swapaxes(1, 3), whole
+        )
+
+
+def _with_own_ends(split: Split, params: Any, ids: jax.Array) -> tuple[Any, jax.Array]:
+    """Readies all but the blocks, each of which waits for its turn."""
+    name = body_of(split.model).NAME
+    blocks = {key: block for key, block in params[name].items() if _BLOCK.fullmatch(key)}
+    ends = {**params, name: {key: each for key, each in params[name].items() if key not in blocks}}
+    ends, ids = split.own(ends, ids)
+    return {**ends, name: ends[name] | blocks}, ids
+
+
+def _specs(split: Split, keys: Keys, param: Any) -> Any:
+    each = split.cuts(keys) or []
+    if not is_packed(param):
+        return spec_of([cut.axes for cut in each])
+    found = (
+        param.spec.shards.cuts[:: -1 if param.spec.transposed else 1] if param.spec.shards else ()
+    )
+    if [cut for cut in found if cut.axes] != [cut for cut in each if cut.axes]:
+        raise ValueError(
+            f"{'.'.join(keys)} does not lie on the mesh as this model needs. Pass parameters that "
+            "came from load_model with the same mesh."
+        )
+    return placement.specs(param) if found else PartitionSpec()
+
+
+def _batch_axes(split: Split, params: Any, batch: int) -> Axes:
+    """The axes that divide the batch. A rounding that looks at all its rows keeps it whole."""
+    weights = filter(is_packed, jax.tree.leaves(params, is_leaf=is_packed))
+    if any(
+        (how := q.spec.activations) and (how.threshold or how.scale == "tensor") for q in weights
+    ):
+        return ()
+    axes: Axes = ()
+    for axis in placement.spreads(split.mesh, split.mesh.axis_names):
+        if (
+            axis not in split.tensor
+            and batch % placement.device_count(split.mesh, (*axes, axis)) == 0
+        ):
+            axes += (axis,)
+    return axes
+
+
+def _cache_specs(split: Split, cache: Cache, batch: Axes) -> Any:
+    layers = jax.tree.map(lambda _: spec_of([batch, split.tensor]), cache.layers)
+    specs: Any = layers, spec_of([batch]), PartitionSpec()
+    return Cache(*specs)
+
+
+@functools.lru_cache(maxsize=64)
+def _cache_maker(split: Split, rounding: CacheRounding | None, axes: Axes, *sizes: Any) -> Any:
+    """Makes a cache with the heads of every device, end to end."""
+    heads = cuts.sources(split.along["kv_heads"]).ravel()
+    if rounding and rounding.peaks:
+        rounding = rounding.with_peaks(np.take(rounding.peaks, heads, -1, mode="clip"))
+    model = dataclasses.replace(split.model, kv_heads=len(heads))
+    make = functools.partial(Cache.empty, model, *sizes, rounding)
+    specs = _cache_specs(split, jax.eval_shape(make), axes)
+    return jax.jit(
+        make, out_shardings=jax.tree.map(lambda spec: NamedSharding(split.mesh, spec), specs)
+    )
