@@ -30,7 +30,7 @@ def packed_initializer(
         floats = initializer(key, *args)
         packed = jax.tree.map(lambda w: quantize(w, scheme, axis=axis, key=rounding_key), floats)
         if isinstance(packed, nn.Partitioned):
-            return packed.replace(value=annotated(packed.value, packed))
+            return packed.replace(value=annotated(packed.value, packed, new=True))
         return packed
 
     return initialize

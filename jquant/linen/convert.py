@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import flax.core
@@ -18,7 +18,7 @@ from jquant.linen.intercept import interceptor
 from jquant.linen.survey import Use, bare, flat_params, survey
 from jquant.linen.weight import Plan, Weight
 from jquant.ops.matmul import Precision, check_options
-from jquant.quantizer.tree import Site, pack_sites, packed_axis_names, site_of
+from jquant.quantizer.tree import Packer, Site, pack_sites, packed_axis_names, site_of
 from jquant.report import NOT_FUSED
 from jquant.sharding.trees import annotated
 
@@ -29,10 +29,11 @@ Plans = Mapping[trees.Keys, Plan]
 def quantize_model(
     module: M,
     variables: Mapping[str, Any],
-    config: ConfigLike | None,
+    config: ConfigLike | Packer | None,
     *example_args: Any,
     implementation: str = "auto",
     precision: Precision = "exact",
+    calibrate: Iterable[Any] | None = None,
     key: jax.Array | None = None,
     donate: bool = False,
     **example_kwargs: Any,
@@ -49,23 +50,47 @@ def quantize_model(
         *example_args: With `example_kwargs`, what `apply` takes after the variables. The call is
             traced to learn the layers, and not run.
         implementation: As in `jquant.matmul`, and so is `precision`.
+        calibrate: Batches of real inputs, to which the weights are fitted. Each is the model's
+            argument, or a tuple of its arguments.
         key: As in `jquant.quantize_tree`, and so is `donate`.
     """
     check_options(implementation, precision)
     options = contraction.Options(implementation, precision)
     cls = getattr(type(module), "_float_class", type(module))
     params = flat_params(variables)
+    calibrate = list(calibrate) if isinstance(calibrate, Iterator) else calibrate
+    if not example_args and isinstance(calibrate, list | tuple) and calibrate:
+        example_args = calibrate[0] if type(calibrate[0]) is tuple else (calibrate[0],)
     uses = survey(recast(module, cls), variables, example_args, example_kwargs)
     sites = _sites(params, uses)
 
     plans = {}
-    packed = pack_sites(list(sites.values()), config, key, donate)
+    if calibrate is None:
+        packed = pack_sites(list(sites.values()), config, key, donate)
+    else:
+        from jquant.calibration.sites import calibrate_sites
+
+        run = _runner(module, variables, sites, example_kwargs)
+        packed = calibrate_sites(list(sites.values()), config, key, donate, run, calibrate)
     for (path, site), q in zip(sites.items(), packed, strict=True):
         # A Quant layer declares a packed weight, and needs no box.
         if q is not None and not is_packed(uses[path].like):
             params[path] = _in_place_of(params[path], site, q)
             plans[path] = _plan(trees.dotted(path), uses[path], site, q, options)
     return recast(module, _subclass(cls, plans)), _with_params(variables, params, plans)
+
+
+def _runner(
+    module: nn.Module, variables: Mapping[str, Any], sites: Mapping[Any, Site], kwargs: Any
+) -> Callable[..., Any]:
+    options = {"rngs": jax.random.key(0), "mutable": nn.DenyList("params"), **kwargs}
+
+    def run(arrays: Mapping[Any, jax.Array], batch: tuple) -> Any:
+        given = {path: arrays[s.identity] for path, s in sites.items() if s.identity in arrays}
+        params = traverse_util.unflatten_dict(flat_params(variables) | given)
+        return module.apply({**variables, "params": params}, *batch, **options)
+
+    return run
 
 
 def _sites(params: Mapping[trees.Keys, Any], uses: Mapping[trees.Keys, Use]) -> dict[Any, Site]:

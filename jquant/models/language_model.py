@@ -86,7 +86,7 @@ class LanguageModel:
 
     def logits(self, ids: ArrayLike, mask: ArrayLike | None = None) -> jax.Array:
         """Float32 logits [batch, length, vocabulary] for ids [batch, length]."""
-        return self.apply(self.params, ids, mask=mask)[0]
+        return hosts.awaited(lambda: self.apply(self.params, ids, mask=mask)[0])
 
     def generate_ids(
         self, ids: Any, max_new_tokens: int = 64, stop_ids: Sequence[int] = (), **sampling: Any
@@ -169,7 +169,7 @@ class LanguageModel:
         sampler = make_sampler(temperature, top_k, top_p, seed)
         if sampler is not None and hosts.spans_hosts(self.params):
             sampler = sampler._replace(seed=hosts.from_first(sampler.seed))
-        return generation.generate(
+        runs = generation.generate(
             self._decoder,
             self.params,
             [self._checked_ids(prompt) for prompt in prompts],
@@ -178,6 +178,7 @@ class LanguageModel:
             sampler=sampler,
             run=run,
         )
+        return hosts.watched(runs)
 
     def _checked_ids(self, ids: np.ndarray) -> np.ndarray:
         if ids.size and not np.issubdtype(ids.dtype, np.integer):

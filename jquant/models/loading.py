@@ -1,13 +1,15 @@
 """`load_model`."""
 
+from collections.abc import Mapping
 from functools import partial
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jquant.array import float_dtype
-from jquant.checkpoint.reader import Checkpoint
+from jquant.checkpoint.reader import Checkpoint, Tensor
 from jquant.config.config import ConfigLike, as_config
 from jquant.errors import naming
 from jquant.models import budget, hub, weights
@@ -18,6 +20,10 @@ from jquant.models.on_mesh import MeshDecoder
 from jquant.models.parts import Settings
 from jquant.models.split import split_for
 from jquant.ops.matmul import Precision, check_options
+from jquant.progress import Progress
+
+if TYPE_CHECKING:
+    from jquant.calibration.texts import Corpus
 
 
 def load_model(
@@ -28,10 +34,11 @@ def load_model(
     precision: Precision = "fast",
     *,
     implementation: str = "auto",
+    calibrate: "Corpus | None" = None,
     activations: bool = False,
     memory_budget: budget.Size | None = None,
     offload: budget.Place | None = None,
-    progress: weights.Progress | None = None,
+    progress: Progress | None = None,
 ) -> LanguageModel:
     """Loads a llama, mistral, qwen2, qwen3 or gpt2 model, quantizing it tensor by tensor.
 
@@ -44,6 +51,8 @@ def load_model(
         mesh: Its axis `model` splits the layers, `fsdp` spreads their storage, and any other
             splits the batch. Each process reads only what its own devices hold.
         precision: As in `jquant.matmul`, and so is `implementation`.
+        calibrate: Fits the weights to text: a file, a list of strings, token ids [windows, length],
+            or `"self"`, for text that the model writes.
         activations: Whether to round activations and the cache as another library's checkpoint
             asks. They otherwise stay float, which is more accurate.
         memory_budget: The most of the weights to keep on the device, in bytes or as `"2GB"`. The
@@ -53,6 +62,8 @@ def load_model(
     check_options(implementation, precision)
     config = None if config is None else as_config(config)
     offloading = budget.offload_for(memory_budget, offload, config, mesh)
+    if offloading and calibrate is not None:
+        raise ValueError("An offloaded model cannot be calibrated. Calibrate and save it first.")
     default = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
     dtype = float_dtype(default if dtype is None else dtype)
 
@@ -63,11 +74,18 @@ def load_model(
     split = split_for(model, mesh, fully_sharded)
     schemes = {} if config is None else weights.plan(model, config)
 
-    tensors = Checkpoint(hub.weights_path(source), rounded=activations)
-    if cache := (config and config._kv_cache) or tensors.kv_cache:
+    checkpoint = Checkpoint(hub.weights_path(source), rounded=activations)
+    tensors: Mapping[str, Tensor] = checkpoint
+    cache = config._kv_cache if config else None
+    if calibrate is not None:
+        from jquant.calibration.language import calibrated  # It imports this package.
+
+        tensors, cache = calibrated(model, checkpoint, config, calibrate, progress)
+        schemes, progress = {}, None
+    if cache := cache or checkpoint.kv_cache:
         cache.check_fit(model.layers, model.kv_heads)
     settings = Settings(dtype, precision, implementation, cache, split)
     read = offloading.read_params if offloading else partial(weights.read_params, split=split)
     params = read(model, tensors, schemes, settings.dtype, progress)
     decoder = (Decoder if split is None else MeshDecoder)(model, settings)
-    return LanguageModel(decoder, params, tensors.files(), offloading)
+    return LanguageModel(decoder, params, checkpoint.files(), offloading)

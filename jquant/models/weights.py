@@ -23,14 +23,12 @@ from jquant.models.decoder import HEAD, body_of, slots_of, table_name
 from jquant.models.parts import Slot
 from jquant.models.split import Split
 from jquant.pieces import split as split_packed
+from jquant.progress import Progress
 from jquant.quantizer.tree import quantize_layer
 from jquant.scheme import Scheme
 from jquant.sharding import cuts, reading
 from jquant.spec import FLOAT_DTYPES
 from jquant.storage import to_tensor
-
-# Is told of each tensor as it is done: its name, its weights, and the model's.
-Progress = Callable[[str, int, int], None]
 
 _KINDS = {"linear": "linear", "conv1d": "linear", "embedding": "embedding"}
 _LEAVES = {"linear": "kernel", "conv1d": "kernel"}

@@ -1,7 +1,7 @@
 """`quantize_model` for NNX."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -15,7 +15,7 @@ from jquant.nnx.hoisting import hoisting_class
 from jquant.nnx.layers import Packed
 from jquant.nnx.variables import Converted, Decoded
 from jquant.ops.matmul import Precision, check_options
-from jquant.quantizer.tree import Site, pack_sites, packed_axis_names, site_of
+from jquant.quantizer.tree import Packer, Site, pack_sites, packed_axis_names, site_of
 
 M = TypeVar("M", bound=nnx.Module)
 Shape = tuple[int, ...]
@@ -33,10 +33,11 @@ class _Use(NamedTuple):
 
 def quantize_model(
     model: M,
-    config: ConfigLike | None,
+    config: ConfigLike | Packer | None,
     *,
     implementation: str = "auto",
     precision: Precision = "exact",
+    calibrate: Iterable[Any] | None = None,
     key: jax.Array | None = None,
     donate: bool = False,
 ) -> M:
@@ -49,6 +50,8 @@ def quantize_model(
         model: Weights that are packed already are kept.
         config: A `QuantConfig`, a scheme, a dict or a path; None packs nothing more.
         implementation: As in `jquant.matmul`, and so is `precision`.
+        calibrate: Batches of real inputs, to which the weights are fitted. Each is the model's
+            argument, or a tuple of its arguments.
         key: As in `jquant.quantize_tree`, and so is `donate`.
     """
     if not isinstance(model, nnx.Module):
@@ -59,7 +62,13 @@ def quantize_model(
     check_options(implementation, precision)
     model = nnx.clone(model, graph=True)
     uses = list(_uses(model))
-    packed = pack_sites([use.site for use in uses], config, key, donate)
+    sites = [use.site for use in uses]
+    if calibrate is None:
+        packed = pack_sites(sites, config, key, donate)
+    else:
+        from jquant.calibration.sites import calibrate_sites
+
+        packed = calibrate_sites(sites, config, key, donate, _runner(model), calibrate)
     variables: dict[int, Converted] = {}
     for use, q in zip(uses, packed, strict=True):
         # A Quant layer's own variable stays as it is.
@@ -72,6 +81,18 @@ def quantize_model(
     if any(variable.stack_shape for variable in variables.values()):
         object.__setattr__(model, "__class__", hoisting_class(type(model)))
     return model
+
+
+def _runner(model: nnx.Module) -> Callable[..., Any]:
+    graph, state = nnx.split(model, graph=True)
+
+    def run(arrays: Mapping[Any, jax.Array], batch: tuple) -> Any:
+        given: Any = nnx.merge(
+            graph, jax.tree.map(lambda w: arrays.get(id(w), w), state), copy=True
+        )
+        return given(*batch)
+
+    return run
 
 
 def _fuse(layer: Any, implementation: str, precision: Precision) -> None:

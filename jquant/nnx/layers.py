@@ -94,7 +94,7 @@ def _weight(variable: nnx.Variable) -> Any:
 def _pack(weight: nnx.Variable, scheme: Any, axis: int, rngs: nnx.Rngs) -> Any:
     # Drawing a key only when it is needed keeps later layers' weights those of the float model.
     key = rngs.params() if getattr(scheme, "rounding", None) == "stochastic" else None
-    packed = Packed(annotated(quantize(weight[...], scheme, axis=axis, key=key), weight))
+    packed = Packed(annotated(quantize(weight[...], scheme, axis=axis, key=key), weight, new=True))
     packed.set_metadata(**weight.get_metadata())
     return packed
 

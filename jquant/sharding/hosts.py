@@ -11,24 +11,32 @@ from jax.experimental import multihost_utils
 
 
 def spans_hosts(tree: Any) -> bool:
-    arrays = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
-    return jax.process_count() > 1 and any(
-        not getattr(a, "is_fully_addressable", True)
-        for a in arrays
-        if not isinstance(a, jax.core.Tracer)
-    )
+    arrays = jax.tree.leaves(tree) if jax.process_count() > 1 else ()
+    return any(isinstance(array, jax.Array) and not array.is_fully_addressable for array in arrays)
 
 
 def from_first(value: Any) -> Any:
     """The first process's value, in every process."""
-    return multihost_utils.broadcast_one_to_all(value)
+    with _noticing_loss():
+        return multihost_utils.broadcast_one_to_all(value)
+
+
+def watched(results: Iterator[Any]) -> Iterator[Any]:
+    with _noticing_loss():
+        yield from results
+
+
+def awaited(compute: Callable[[], Any]) -> Any:
+    """With several processes, waits for the result, so that a failure shows here."""
+    with _noticing_loss():
+        return jax.block_until_ready(compute()) if jax.process_count() > 1 else compute()
 
 
 def save(write: Callable[[Iterable[Any]], None], tensors: Iterator[Any], tree: Any) -> None:
     """Every process helps to gather the tensors of `tree`, the first writes them, and all wait."""
     if not spans_hosts(tree):
         return write(tensors)
-    with noticing_loss():
+    with _noticing_loss():
         error = None
         try:
             if jax.process_index() == 0:
@@ -41,7 +49,7 @@ def save(write: Callable[[Iterable[Any]], None], tensors: Iterator[Any], tree: A
 
 
 @contextmanager
-def noticing_loss() -> Iterator[None]:
+def _noticing_loss() -> Iterator[None]:
     """Names the likely cause when a collective fails."""
     try:
         yield

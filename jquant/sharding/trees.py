@@ -10,7 +10,7 @@ from flax import nnx
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jquant import trees
-from jquant.array import is_packed
+from jquant.array import is_packed, with_spec
 from jquant.errors import naming
 from jquant.sharding import placement
 
@@ -65,15 +65,23 @@ def placed_leaf(leaf: Any, sharding: NamedSharding | None) -> Any:
     return placement.placed(leaf, sharding.mesh, shards)
 
 
-def annotated(weight: Any, box: Any) -> Any:
-    """A packed weight, placed as its box asks; unless it was placed before, or there is no mesh."""
+def annotated(weight: Any, box: Any, new: bool = False) -> Any:
+    """A packed weight, placed as its box asks; unless it was placed before, or there is no mesh.
+
+    Flax's own tools apply a spec to the parts, which a transposed weight holds the other way round.
+    So that one is not moved at every call: it is split when it is `new`, and then used as it lies.
+    """
     if not is_packed(weight) or weight.spec.shards or (spec := annotation(box)) is None:
         return weight
     own = box.mesh if isinstance(box, nn.Partitioned) else box.get_metadata().get("mesh")
     mesh = own or placement.current_mesh()
     if mesh.empty or jax.sharding.get_abstract_mesh().manual_axes:
         return weight
-    return placed_leaf(weight, NamedSharding(mesh, spec))
+    if weight.spec.transposed and not new:
+        return weight
+    placed = placed_leaf(weight, NamedSharding(mesh, spec))
+    plain = placed.nbytes == weight.nbytes and not any(placed.spec.padding)
+    return with_spec(placed, shards=None) if weight.spec.transposed and plain else placed
 
 
 def _shardings(tree: Any, sharding: Any) -> list[Any]:
