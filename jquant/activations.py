@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,11 @@ from jquant.errors import check_choice
 
 # The largest code of each format.
 TOPS = {"int8": 127.0, "fp8": 448.0}
+# Smaller peaks are raised to this, so that zeros round to zeros.
+LEAST_PEAK = 1e-30
 DYNAMIC = ("token", "tensor")
 OBSERVERS = ("abs_max", "avg", "abs_max_channel_wise")
+NO_CACHE = "The config's KV cache has no effect here: the model has none that jquant knows."
 _ROUNDINGS = ("ties-to-even", "ties-away")
 _OF_ROUNDING = ("scale", "group", "rounding", "threshold", "full_range")
 
@@ -76,6 +80,31 @@ class Activations:
         """Where the peak lies, among the codes."""
         return TOPS[str(self.format)] + self.full_range / 2
 
+    @property
+    def has_integer_product(self) -> bool:
+        """Whether a row is int8 codes of one step, which can then wait until after the sum."""
+        varies = self.group or self.threshold or self.scale == "abs_max_channel_wise"
+        return self.format == "int8" and not varies
+
+    def check_without_data(self) -> None:
+        if self.needs_data:
+            raise uncalibrated(f"Activations ({self})")
+
+    def for_packed(self, present: "Activations | None", has_parts: bool) -> "Activations | None":
+        """What the spec of a weight that is packed already becomes, when a rule asks for this.
+
+        It may have this inputs part, or it may take on a dynamic rounding, which moves no code.
+        """
+        if present == self.stored() and (present or has_parts or self.only_after_norms):
+            return present
+        if present or has_parts or self.hadamard:
+            raise ValueError(
+                f"it is packed already, and not for the activations asked for ({self}). Start "
+                "from the float weight."
+            )
+        self.check_without_data()
+        return self.stored()
+
     def stored(self) -> "Activations | None":
         """What a packed weight's spec keeps. Its own arrays tell of shift and smooth."""
         kept = dataclasses.replace(self, shift=False, smooth=0.0, only_after_norms=False)
@@ -104,6 +133,10 @@ class CacheRounding:
     def __str__(self) -> str:
         return str(self.how)
 
+    @property
+    def needs_data(self) -> bool:
+        return self.how.is_static and self.peaks is None
+
     def with_peaks(self, peaks: Any) -> "CacheRounding":
         try:
             array = np.array(peaks, np.float32)
@@ -118,7 +151,7 @@ class CacheRounding:
 
     def check_fit(self, layers: int, kv_heads: int) -> None:
         """Raises unless a model of this size can use it as it is."""
-        if self.how.is_static and self.peaks is None:
+        if self.needs_data:
             raise uncalibrated(f"The KV cache in {self}")
         if self.peaks and np.shape(self.peaks)[::2] not in [(layers, kv_heads), (layers, 1)]:
             raise ValueError(
@@ -129,6 +162,12 @@ class CacheRounding:
     def to_dict(self) -> dict[str, Any]:
         peaks = {} if self.peaks is None else {"peaks": np.array(self.peaks).tolist()}
         return self.how.to_dict() | peaks
+
+
+def in_words(how: Activations | None, parts: Collection[str]) -> str:
+    """A packed weight's inputs part, from its spec and the names of its arrays; or ""."""
+    shown = dict(shift="input_shift" in parts, smooth=float("input_scale" in parts))
+    return str(dataclasses.replace(how or Activations(), **shown))  # type: ignore[arg-type]
 
 
 def uncalibrated(subject: str) -> ValueError:

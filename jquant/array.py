@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jquant.checkpoint.plain import PlainTensor
 from jquant.layout import padded_size
 from jquant.scheme import Scheme, grid_shape
+from jquant.sharding.guard import check_split
 from jquant.spec import FLOAT_DTYPES, INPUT_PARTS, PART_DTYPES, PARTS, Spec
 from jquant.statics import exportable
 
@@ -27,6 +28,8 @@ class QuantArray:
     - Every leaf has the same leading axes, the stack. They may be mapped, scanned and stacked.
     - `codes` is uint32 [..., in / 32, out * bits], padded, and each grid [..., in tiles, out
       tiles]. That is so even if the weight is transposed.
+    - An `adapter` is two float factors, [..., in, rank] and [..., rank, out], whose product is
+      added to the weight. It is no part of a file.
     - JAX rebuilds the class around placeholders, so nothing is checked until an op's `check`.
     """
 
@@ -42,6 +45,7 @@ class QuantArray:
     input_scale: jax.Array | None = None
     input_peak: jax.Array | None = None
     output_shift: jax.Array | None = None
+    adapter: tuple[jax.Array, jax.Array] | None = None
 
     __array_ufunc__ = None  # Makes NumPy hand `x @ q` to `__rmatmul__`.
 
@@ -163,17 +167,32 @@ def check(q: QuantArray) -> None:
                 f"The codes {q.codes.shape} and the {name} {part.shape} of a {q.scheme} weight "
                 "do not fit together. Stack and map it along leading axes only."
             )
+    check_split(q)
+
+
+def refuse_adapter(q: QuantArray) -> None:
+    if q.adapter is not None:
+        raise ValueError(
+            f"{q!r} has an adapter. Save adapters on their own, or fold them in with "
+            "jquant.training.merge_adapters."
+        )
 
 
 def _fits(q: QuantArray, grid: str) -> bool:
+    if q.spec.shards is not None:
+        return True  # Each shard is checked on its device.
     if q.ndim < 2 or min(size := matrix_size(q)) < 1:
         return False
     return getattr(q, grid).shape == (*q.codes.shape[:-2], *grid_shape(q.spec.tile(grid), *size))
 
 
 def to_plain(q: QuantArray) -> PlainTensor:
+    from jquant.sharding.placement import fetched, unsharded
+
     check(q)
-    arrays = {name: np.asarray(part) for name, part in parts(q).items()}
+    refuse_adapter(q)
+    q = unsharded(q)
+    arrays = {name: fetched(part) for name, part in parts(q).items()}
     return PlainTensor.from_memory(q.spec, arrays, *matrix_size(q))
 
 
@@ -181,7 +200,7 @@ def from_plain(tensor: PlainTensor) -> QuantArray:
     return QuantArray(tensor.spec, **jax.device_put(tensor.to_memory(), may_alias=True))
 
 
-_leaves = operator.attrgetter(*PARTS)
+_leaves = operator.attrgetter(*PARTS, "adapter")
 
 
 def _flatten(q: QuantArray) -> tuple[tuple[Any, ...], Spec]:
@@ -193,7 +212,7 @@ def _flatten_with_keys(q: QuantArray) -> tuple[list[tuple[Any, Any]], Spec]:
     # restoring into another kind of weight is an error.
     how = q.spec.activations.to_dict() if q.spec.activations else {}
     words = "codes", q.scheme, q.spec.layout, *(f"{key}={value}" for key, value in how.items())
-    names = ":".join(map(str, words)), *PARTS[1:]
+    names = ":".join(map(str, words)), *PARTS[1:], "adapter"
     return list(zip(map(jax.tree_util.GetAttrKey, names), _flatten(q)[0], strict=True)), q.spec
 
 

@@ -11,7 +11,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jquant.array import QuantArray, check, has_inputs, input_parts, matrix_size, parts, with_spec
+from jquant.array import (
+    QuantArray,
+    check,
+    has_inputs,
+    input_parts,
+    matrix_size,
+    parts,
+    refuse_adapter,
+    with_spec,
+)
 from jquant.layout import BLOCK, LAYOUTS, PANEL
 from jquant.scheme import Scheme, Tile, tile_sizes
 from jquant.spec import GRIDS, padding_for
@@ -65,8 +74,11 @@ def update_slice(q: QuantArray, piece: QuantArray, start: int, axis: int = -1) -
 
 
 def _inner_axis(q: QuantArray, axis: int) -> int:
+    refuse_adapter(q)
     if axis not in range(-q.ndim, q.ndim):
         raise ValueError(f"axis={axis} is out of range for a weight of shape {q.shape}.")
+    if q.spec.shards is not None:
+        raise ValueError(f"{q!r} is sharded. Gather it first, by jquant.shard with an empty spec.")
     axis = axis % q.ndim - q.ndim
     axis = -3 - axis if axis >= -2 and q.spec.transposed else axis
     if axis == -2 and q.order is not None:
@@ -200,4 +212,4 @@ def _packed(q: QuantArray, codes: jax.Array) -> jax.Array:
 def _resized(q: QuantArray, length: int, axis: int, **arrays: jax.Array) -> QuantArray:
     size = list(matrix_size(q))
     size[axis] = length
-    return dataclasses.replace(q, spec=q.spec._replace(padding=padding_for(*size)), **arrays)
+    return dataclasses.replace(q, spec=q.spec._replace(size=(size[0], size[1])), **arrays)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from flax import nnx
 
 from jquant import trees
-from jquant.array import QuantArray, is_packed, with_spec
+from jquant.activations import in_words
+from jquant.array import QuantArray, is_packed, parts, with_spec
 from jquant.config.rules import canonical
 from jquant.errors import printable
 from jquant.ops import backends
@@ -41,7 +42,8 @@ def summary(tree_or_model: Any) -> str:
 
     Takes a tree of parameters, an NNX model, or what `load_model` returns.
     """
-    return render(rows(tree_or_model))
+    cache = tree_or_model._decoder.settings.kv_cache if hasattr(tree_or_model, "_decoder") else None
+    return render(rows(tree_or_model)) + (f"\nKV cache: {cache}" if cache else "")
 
 
 def rows(tree_or_model: Any) -> list[Row]:
@@ -123,13 +125,18 @@ def _row(name: str, array: Any) -> Row:
     weights = math.prod(array.shape)
     float_bytes = weights * array.dtype.itemsize
     scheme, size = (str(array.scheme), array.nbytes) if is_packed(array) else (None, float_bytes)
-    note = _speed_note(array) if is_packed(array) else "skipped"
+    note = _packed_note(array) if is_packed(array) else "skipped"
     return Row(name, tuple(array.shape), scheme, str(array.dtype), weights, size, float_bytes, note)
 
 
 def _tied(name: str, owner: Row) -> Row:
     note = f"tied to {owner.name}, and follows its rule"
     return owner._replace(name=name, weights=0, bytes=0, float_bytes=0, note=note)
+
+
+def _packed_note(q: QuantArray) -> str:
+    inputs = in_words(q.spec.activations, parts(q))
+    return "; ".join(filter(None, [inputs and f"inputs {inputs}", _speed_note(q)]))
 
 
 def _speed_note(q: QuantArray) -> str:

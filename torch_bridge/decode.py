@@ -14,6 +14,7 @@ from jquant.layout import PANEL
 from jquant.scheme import Scheme, tile_sizes
 from torch_bridge.arrays import numpy_dtype
 from torch_bridge.form import read_form
+from torch_bridge.inputs import rotated
 
 
 def decode(parts: Sequence[Tensor], form: str, dtype: torch.dtype, ids: Tensor | None) -> Tensor:
@@ -46,6 +47,9 @@ def _decode(parts: Sequence[Tensor], form: str, dtype: torch.dtype, ids: Tensor 
     values = values + two_level("offset") if "offset" in named else values
     if "order" in named:
         values = values.gather(-2, named["order"].argsort()[..., None].expand_as(values))
+    if spec.activations is not None:
+        values = rotated(values.mT, spec.activations.hadamard).mT
+    values = values * named["input_scale"] if "input_scale" in named else values
     # A weight near the end of its type's range may have been rounded past it.
     largest = min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
     return values.clamp(-largest, largest).to(dtype)

@@ -13,6 +13,7 @@ from torch import Tensor
 from jquant import array as packed_array
 from jquant.array import QuantArray, is_packed
 from jquant.errors import naming
+from jquant.quantizer.inputs import Inputs
 from jquant.quantizer.tree import quantize_layer
 from jquant.scheme import Scheme
 from torch_bridge.arrays import from_numpy, to_numpy, torch_dtype
@@ -38,11 +39,15 @@ def to_jax(tree: Any) -> Any:
     return _map_once(_leaf_to_jax, tree)
 
 
-def quantize(name: str, weight: Tensor, scheme: Scheme, transposed: bool) -> Packed:
+def quantize(
+    name: str, weight: Tensor, scheme: Scheme, transposed: bool, inputs: Inputs | None
+) -> Packed:
     with naming(name):
         dtype = torch_dtype(file_dtype(weight.dtype))
     values = _tensor_to_jax(weight.detach().to(dtype))
-    packed = _to_packed(quantize_layer(name, values, scheme, axis=-1 if transposed else -2))
+    packed = _to_packed(
+        quantize_layer(name, values, scheme, -1 if transposed else -2, inputs=inputs)
+    )
     # JAX lets go of borrowed memory only at a collection.
     del values
     gc.collect(0)

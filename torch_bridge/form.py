@@ -5,8 +5,9 @@ import json
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from jquant.activations import Activations
 from jquant.scheme import Scheme
-from jquant.spec import FLOAT_DTYPES, Spec, padding_for
+from jquant.spec import FLOAT_DTYPES, INPUT_PARTS, Spec
 
 
 class Form(NamedTuple):
@@ -24,12 +25,21 @@ class Form(NamedTuple):
 
 
 def write_form(spec: Spec, size: tuple[int, int], names: Iterable[str]) -> str:
-    return json.dumps([str(spec.scheme), size, spec.outer_tile, list(names), spec.layout])
+    how = spec.activations and spec.activations.to_dict()
+    return json.dumps([str(spec.scheme), size, spec.outer_tile, list(names), spec.layout, how])
 
 
 @functools.lru_cache(maxsize=1024)
 def read_form(text: str) -> Form:
-    scheme, size, outer_tile, names, layout = json.loads(text)
-    padding = padding_for(*size)
-    spec = Spec(Scheme.parse(scheme), FLOAT_DTYPES[0], False, padding, tuple(outer_tile), layout)
-    return Form(spec, tuple(size), tuple(names))
+    scheme, size, outer_tile, names, layout, how = json.loads(text)
+    size = tuple(size)
+    spec = Spec(Scheme.parse(scheme), FLOAT_DTYPES[0], False, size, tuple(outer_tile), layout)
+    return Form(spec._replace(activations=how and Activations(**how)), size, tuple(names))
+
+
+@functools.lru_cache(maxsize=1024)
+def without_inputs(text: str) -> str:
+    """The form of the weight as it is stored. The parts that it leaves out are the last ones."""
+    spec, size, names = read_form(text)
+    kept = [name for name in names if name not in INPUT_PARTS]
+    return write_form(spec._replace(activations=None), size, kept)

@@ -1,5 +1,6 @@
 """What the layers share: a packed `weight`, and its place in a `state_dict`."""
 
+import dataclasses
 import weakref
 from typing import Any, ClassVar
 
@@ -53,7 +54,7 @@ class Holder(nn.Module):
             super().__setattr__(name, value)
         elif isinstance(value, QuantTensor):
             self.check(value.packed)
-            self.packed = value.packed
+            self.packed = value.packed.for_scheme(self.declared)
         else:
             self.packed = self.pack("weight", value)
 
@@ -65,6 +66,7 @@ class Holder(nn.Module):
                 f"the weight is {packed.spec.scheme}, but the layer is {self.declared}. Quantize "
                 "the model with the config that the weight was packed with."
             )
+        packed.for_scheme(self.declared)
 
     def pack(self, name: str, weight: Tensor) -> Packed:
         """A float weight, quantized as this layer's."""
@@ -72,11 +74,12 @@ class Holder(nn.Module):
             raise ValueError(
                 f"{name} has shape {tuple(weight.shape)}, but the layer needs {self.packed.shape}."
             )
-        return quantize(name, weight, self.declared or self.scheme, self.packed.spec.transposed)
+        own = dataclasses.replace(self.scheme, activations=self.packed.spec.activations)
+        return quantize(name, weight, self.declared or own, self.packed.spec.transposed)
 
     def load(self, packed: Packed, assign: bool = False) -> None:
         """Takes the values, for the layers tied to this one too. As `load_state_dict` does."""
-        own = self.packed
+        own, packed = self.packed, packed.for_scheme(self.declared)
         if not assign:
             packed = packed.alias().to(None if own.codes.is_meta else own.codes.device, own.dtype)
         own.become(packed)
@@ -140,7 +143,9 @@ def check_fit(packed: Packed, shape: tuple[int, ...], transposed: bool) -> None:
         )
 
 
-def quantize(name: str, weight: Tensor, scheme: Scheme, transposed: bool) -> Packed:
+def quantize(
+    name: str, weight: Tensor, scheme: Scheme, transposed: bool, inputs: Any = None
+) -> Packed:
     """Packs [out, in] if `transposed`, and else [in, out]. Only real values need JAX."""
     if weight.is_meta:
         rows, columns = weight.shape
@@ -149,7 +154,7 @@ def quantize(name: str, weight: Tensor, scheme: Scheme, transposed: bool) -> Pac
 
     from torch_bridge import exchange
 
-    return exchange.quantize(name, weight, scheme, transposed)
+    return exchange.quantize(name, weight, scheme, transposed, inputs)
 
 
 def _face(packed: Packed) -> QuantTensor:

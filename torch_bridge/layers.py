@@ -50,10 +50,12 @@ class QuantLinear(Holder):
         return self.packed.linear(input, self.bias, self.precision, self.implementation)
 
     def extra_repr(self) -> str:
+        how = self.packed.spec.activations
+        activations = "" if how is None else f", activations=({how})"
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, scheme={self.scheme}, precision={self.precision}, "
-            f"implementation={self.implementation}"
+            f"implementation={self.implementation}{activations}"
         )
 
 

@@ -11,6 +11,7 @@ from jquant.config.config import ConfigLike
 from jquant.errors import check_choice, naming
 from jquant.models import hub
 from jquant.textfiles import parse_json
+from torch_bridge.cache import rounding_of
 from torch_bridge.plugin import JQuantConfig
 from torch_bridge.sources import Source
 from torch_bridge.tensor import QuantTensor
@@ -25,6 +26,7 @@ def load_model(
     precision: Any = "fast",
     *,
     implementation: str = "auto",
+    activations: bool = False,
 ) -> PreTrainedModel:
     """Loads a transformers model onto the CPU, quantizing it tensor by tensor.
 
@@ -34,9 +36,10 @@ def load_model(
             are. A lone scheme under 6 bits leaves the output head, and a table tied to it, at int6.
         dtype: The type of the activations and of the float weights. None is float32.
         precision: As in `QuantLinear`, and so is `implementation`.
+        activations: As in `jquant.load_model`.
     """
     settings = JQuantConfig(config, precision=precision, implementation=implementation)
-    return from_source(Source(source), settings, dtype or torch.float32)
+    return from_source(Source(source, activations), settings, dtype or torch.float32)
 
 
 def from_source(source: Source, settings: JQuantConfig, dtype: torch.dtype) -> PreTrainedModel:
@@ -54,7 +57,8 @@ def from_source(source: Source, settings: JQuantConfig, dtype: torch.dtype) -> P
     )
     with naming(source.path):
         _check_report(report)
-    if not any(isinstance(getattr(m, "weight", None), QuantTensor) for m in model.modules()):
+    packed = any(isinstance(getattr(m, "weight", None), QuantTensor) for m in model.modules())
+    if not packed and rounding_of(model) is None:
         model.hf_quantizer.remove_quantization_config(model)
     if _GENERATION_CONFIG in source.files and model.can_generate():
         fields = parse_json(source.files[_GENERATION_CONFIG])

@@ -4,17 +4,20 @@ import ctypes
 import functools
 import logging
 import sys
+import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
+from jquant.activations import NO_CACHE, CacheRounding, check_blocks
 from jquant.config.assign import Layer, assign
 from jquant.config.config import ConfigLike, QuantConfig, as_config, rule_for
 from jquant.errors import naming
 from jquant.scheme import Scheme
+from torch_bridge.cache import attention_layers, round_cache
 from torch_bridge.holder import Holder, check_fit, is_packed_as, quantize
 from torch_bridge.layers import QuantEmbedding, QuantLinear, refuse_float_only
 from torch_bridge.ops import checked_options
@@ -28,7 +31,12 @@ _log = logging.getLogger("torch_bridge")
 
 
 def quantize_model(
-    module: Model, config: ConfigLike, *, precision: Any = "exact", implementation: str = "auto"
+    module: Model,
+    config: ConfigLike,
+    *,
+    calibrate: Iterable[Any] | None = None,
+    precision: Any = "exact",
+    implementation: str = "auto",
 ) -> Model:
     """Converts each `Linear`, `Embedding` and GPT-2 `Conv1D` in place, and returns the module.
 
@@ -37,12 +45,54 @@ def quantize_model(
     Args:
         module: On any device. On the meta device, it is made ready for `load_state_dict`.
         config: A `jquant.QuantConfig`, a scheme, a dict or a path.
+        calibrate: Sample batches, for static scales, shift and smooth. Each is the module's one
+            argument, a tuple of them, or a dict of keywords. Weights are rounded as without them.
         precision: As in `QuantLinear`, and so is `implementation`.
     """
     options = checked_options(precision, implementation)
-    convert(module, plan(module, as_config(config)))
+    config = as_config(config)
+    schemes, cache = plan(module, config), config._kv_cache
+    if cache is not None and not attention_layers(module):
+        warnings.warn(NO_CACHE, stacklevel=2)
+        cache = None
+    inputs: Mapping[str, Any] = {}
+    if calibrate is not None:
+        inputs, cache = _observe(module, schemes, cache, _batches(calibrate))
+    convert(module, schemes, cache, inputs)
     set_options(module, *options)
     return module
+
+
+def _batches(calibrate: Any) -> Sequence[Any]:
+    lone = isinstance(calibrate, Tensor | Mapping | str) or not isinstance(calibrate, Iterable)
+    if lone or not (batches := list(calibrate)):
+        raise ValueError(f"calibrate must list one or more batches, not be {calibrate!r:.80}.")
+    return batches
+
+
+def _observe(
+    model: nn.Module, schemes: Schemes, cache: CacheRounding | None, batches: Sequence[Any]
+) -> tuple[Mapping[str, Any], CacheRounding | None]:
+    from torch_bridge.observe import observe_cache, observe_inputs
+
+    layers = {}
+    for name, scheme in schemes.items():
+        layer: Any = model.get_submodule(name)
+        if (
+            scheme
+            and scheme.activations
+            and scheme.activations.needs_data
+            and not isinstance(layer, Holder)
+        ):
+            layers[name] = layer.weight.T if is_transposed(layer) else layer.weight, scheme
+    if cache is not None and cache.needs_data:
+        cache = observe_cache(model, cache, batches)
+    elif not layers:
+        raise ValueError(
+            "calibrate= would have no effect: in torch it fits only static scales, shift and "
+            "smooth. To calibrate weights, use 'jquant quantize --calibrate', and load the result."
+        )
+    return observe_inputs(model, layers, batches) if layers else {}, cache
 
 
 def kind_of(module: nn.Module) -> str | None:
@@ -68,6 +118,8 @@ def tied_groups(model: nn.Module, ties: Mapping[str, str] | None = None) -> list
 
 def plan(model: nn.Module, config: QuantConfig, ties: Mapping[str, str] | None = None) -> Schemes:
     """The scheme of each layer."""
+    if config._kv_cache is not None and not config._rules:
+        return {}
     layers = []
     for group in tied_groups(model, ties):
         owner = next(iter(group))
@@ -84,22 +136,30 @@ def plan(model: nn.Module, config: QuantConfig, ties: Mapping[str, str] | None =
     return schemes
 
 
-def convert(model: nn.Module, schemes: Schemes) -> None:
+def convert(
+    model: nn.Module,
+    schemes: Schemes,
+    cache: CacheRounding | None = None,
+    inputs: Mapping[str, Any] | None = None,
+) -> None:
     """Converts the layers that have a scheme, or whose weight is a packed tensor already."""
-    holders, jobs = _holders(model), []
+    holders, jobs, inputs = _holders(model), [], inputs or {}
     for group in tied_groups(model):
         name, layer = next(iter(group.items()))
         if (scheme := schemes.get(name)) or isinstance(layer.weight, QuantTensor):
             with naming(name or type(layer).__name__):
                 _check(group, scheme, holders[_weight_id(layer)])
+                _check_activations(layer, scheme, name in inputs)
             jobs.append((layer.weight.numel(), name, group, scheme))
+    if cache is not None:
+        round_cache(model, cache)
     # Small weights go first, so that the room they free is there for the large ones.
     for _, name, group, scheme in sorted(jobs, key=lambda job: job[:2]):
-        packed = _packed(name, group[name], scheme)
+        packed = _packed(name, group[name], scheme, inputs.get(name))
         for layer in group.values():
             _adopt(layer, packed, scheme)
         _return_freed_memory()
-    if jobs and "transformers" in sys.modules:
+    if (jobs or cache) and "transformers" in sys.modules:
         from torch_bridge.plugin import mark_quantized
 
         mark_quantized(model)
@@ -175,10 +235,19 @@ def _check(group: Mapping[str, Any], scheme: Scheme | None, holders: list[str]) 
                 )
 
 
-def _packed(name: str, layer: Any, scheme: Scheme | None) -> Packed:
+def _check_activations(layer: Any, scheme: Scheme | None, observed: bool) -> None:
+    if isinstance(layer.weight, QuantTensor):
+        layer.weight.packed.for_scheme(scheme)
+    elif scheme is not None and (how := scheme.activations) is not None:
+        check_blocks(how.hadamard, layer.weight.shape[is_transposed(layer)])
+        if not (observed or layer.weight.is_meta):
+            how.check_without_data()
+
+
+def _packed(name: str, layer: Any, scheme: Scheme | None, inputs: Any) -> Packed:
     if scheme is None or isinstance(layer.weight, QuantTensor):
-        return layer.weight.packed
-    return quantize(name, layer.weight, scheme, is_transposed(layer))
+        return layer.weight.packed.for_scheme(scheme)
+    return quantize(name, layer.weight, scheme, is_transposed(layer), inputs)
 
 
 def _adopt(layer: Any, packed: Packed, scheme: Scheme | None) -> None:

@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from jquant.activations import Activations
 from jquant.errors import check_choice, notice_once
-from torch_bridge import core
+from torch_bridge import core, inputs
 from torch_bridge.decode import decode
-from torch_bridge.form import read_form
+from torch_bridge.form import read_form, without_inputs
 
 # "xla" is jquant's name for the plain definition, so that one setting serves both frameworks.
 _IMPLEMENTATIONS = ("auto", "cpu", "torch", "xla")
@@ -57,9 +58,50 @@ def _linear(
 ) -> Tensor:
     checked_options(precision, implementation)
     _check_input(x, parts[0], form)
+    product = _product if without_inputs(form) == form else _prepared_product
+    return product(x, bias, parts, form, precision == "fast", implementation)
+
+
+def _prepared_product(
+    x: Tensor,
+    bias: Tensor | None,
+    parts: Sequence[Tensor],
+    form: str,
+    fast: bool,
+    implementation: str,
+) -> Tensor:
+    """Takes x through the weight's inputs part."""
+    (spec, _, names), bare = read_form(form), without_inputs(form)
+    how, named = spec.activations or Activations(), dict(zip(names, parts, strict=True))
+    weight, on_core = (
+        (parts[: len(read_form(bare).names)], bare),
+        _uses_core(x, bare, implementation),
+    )
+    wide = inputs.transformed(x, named, how.hadamard)
+    if how.has_integer_product and on_core:
+        # The core's int8 kernel takes whole numbers from -127 to 127 as they are.
+        exact = not how.full_range and spec.scheme.row.kind == "int"
+        codes, step = inputs.to_codes(wide, inputs.peaks(wide, how, named), how)
+        y = _product(codes, None, *weight, fast or exact, implementation) * step
+    else:
+        wide = inputs.rounded_values(wide, how, named) if how.format else wide
+        wide = wide if x.is_cpu else wide.to(x.dtype)
+        y = _product(wide, None, *weight, fast and not how.format, implementation)
+    y = y + named["output_shift"][0] if "output_shift" in named else y
+    return (y if bias is None else y + bias).to(x.dtype)
+
+
+def _product(
+    x: Tensor,
+    bias: Tensor | None,
+    parts: Sequence[Tensor],
+    form: str,
+    fast: bool,
+    implementation: str,
+) -> Tensor:
     if _uses_core(x, form, implementation):
         matmul = _Transformable.apply if _is_transformed(x) else torch.ops.jquant.matmul.default
-        y = matmul(x.float(), parts, form, precision == "fast")
+        y = matmul(x.float(), parts, form, fast)
     elif torch.compiler.is_compiling() and statically_known_true(x.numel() == x.shape[-1]):
         # A compiler fuses decoding into a sum, where for a matmul it would build the weight.
         y = (x[..., None] * decode(parts, form, torch.float32, None).T).sum(-2)
@@ -70,11 +112,11 @@ def _linear(
 
 
 def _check_input(x: Tensor, codes: Tensor, form: str) -> None:
-    inputs = read_form(form).size[0]
-    if x.ndim == 0 or x.shape[-1] != inputs or not x.is_floating_point():
+    features = read_form(form).size[0]
+    if x.ndim == 0 or x.shape[-1] != features or not x.is_floating_point():
         raise ValueError(
             f"The input is {x.dtype} of shape {tuple(x.shape)}, but the layer needs floats with "
-            f"{inputs} features on the last axis."
+            f"{features} features on the last axis."
         )
     if x.device != codes.device:
         raise ValueError(

@@ -11,7 +11,7 @@ from jquant.checkpoint import bitstream
 from jquant.checkpoint.plain import PlainTensor
 from jquant.layout import BLOCK
 from jquant.scheme import Scheme, grid_shape, stored
-from jquant.spec import FLOAT_DTYPES, PARTS, Spec, padding_for
+from jquant.spec import FLOAT_DTYPES, INPUT_PARTS, PARTS, Spec
 from torch_bridge import ops
 from torch_bridge.arrays import from_numpy, numpy_dtype, to_numpy, torch_dtype
 from torch_bridge.form import write_form
@@ -62,7 +62,7 @@ class Packed(nn.Module):
         cls, scheme: Scheme, size: tuple[int, int], transposed: bool, like: Tensor
     ) -> "Packed":
         """What the quantizer would give, all zero, with the type and the device of `like`."""
-        spec = Spec(stored(scheme), file_dtype(like.dtype), transposed, padding_for(*size))
+        spec = Spec(stored(scheme), file_dtype(like.dtype), transposed, (size[0], size[1]))
         inputs, outputs = np.add(size, spec.padding).tolist()
         grid = grid_shape(scheme.tile, *size), torch_dtype(np.dtype(scheme.row.scale_dtype))
         kinds = {"codes": ((inputs // BLOCK, outputs * scheme.bits), torch.int32), "scale": grid}
@@ -109,6 +109,14 @@ class Packed(nn.Module):
     def alias(self, **spec: Any) -> "Packed":
         """Another holder of the same parts, with these changes to the spec."""
         return Packed(self.spec._replace(**spec), self.size, self.named_parts()).to(self.dtype)
+
+    def for_scheme(self, scheme: Scheme | None) -> "Packed":
+        """The same weight, with the activations that the scheme asks for."""
+        if scheme is None or scheme.activations is None or self.codes.is_meta:
+            return self
+        has_parts = any(name in INPUT_PARTS for name in self.names)
+        how = scheme.activations.for_packed(self.spec.activations, has_parts)
+        return self if how == self.spec.activations else self.alias(activations=how)
 
     def become(self, other: "Packed") -> None:
         """Takes another's parts, so that every layer that shares this weight sees them."""

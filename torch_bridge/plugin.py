@@ -16,17 +16,20 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from jquant.activations import CacheRounding
 from jquant.checkpoint import shards
 from jquant.checkpoint.reader import (
     FORMAT_VERSION,
     QUANTIZATION_CONFIG,
     Checkpoint,
     check_quantization_config,
+    stored_cache,
 )
 from jquant.config.config import ConfigLike, QuantConfig, as_config, sparing_head
 from jquant.errors import naming
 from jquant.spec import PARTS
 from torch_bridge import model as conversion
+from torch_bridge.cache import check_cache, rounding_of
 from torch_bridge.holder import is_marker, quantize
 from torch_bridge.ops import checked_options
 from torch_bridge.packed import Packed
@@ -93,6 +96,8 @@ class Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(
         self, model: PreTrainedModel, checkpoint_files: list[str] | None = None, **_: Any
     ) -> None:
+        if (cache := self._cache()) is not None:
+            check_cache(model, cache)
         ties = _ties(model)
         groups = conversion.tied_groups(model, ties)
         self.swap.owners = {name: next(iter(group)) for group in groups for name in group}
@@ -105,6 +110,10 @@ class Quantizer(HfQuantizer):
             ignored = model._keys_to_ignore_on_load_unexpected or ()
             model._keys_to_ignore_on_load_unexpected = {*ignored, _PART}
 
+    def _cache(self) -> CacheRounding | None:
+        rules, entry = self.quantization_config._rules, self.quantization_config._entry
+        return (rules._kv_cache if rules else None) or stored_cache(entry)
+
     def param_needs_quantization(self, model: PreTrainedModel, param_name: str, **_: Any) -> bool:
         return param_name.endswith(".weight") and _layer(param_name) in self.swap.owners
 
@@ -114,7 +123,7 @@ class Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: Any) -> None:
         schemes, self.swap = self.swap.schemes, _Swap()
         conversion.check_shapes(model)
-        conversion.convert(model, schemes)
+        conversion.convert(model, schemes, self._cache())
         conversion.set_options(model, *self.quantization_config._options)
         # With this set, transformers refuses `.half()` and `.float()`, which are safe here.
         model.is_quantized = False  # type: ignore[assignment]
@@ -179,6 +188,8 @@ def label(model: Any) -> None:
     """Marks the config as jquant's. It may be a float model's too, so this waits for a save."""
     if not isinstance(getattr(model.config, "quantization_config", None), JQuantConfig):
         model.config.quantization_config = JQuantConfig()
+    if (cache := rounding_of(model)) is not None:
+        model.config.quantization_config._entry["kv_cache"] = cache.to_dict()
 
 
 def untied_state(model: nn.Module) -> dict[str, Tensor]:

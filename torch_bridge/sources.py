@@ -32,7 +32,7 @@ class Source:
         is_tree: Whether `jquant.save` wrote it, so that its names are Flax's.
     """
 
-    def __init__(self, source: hub.Source) -> None:
+    def __init__(self, source: hub.Source, rounded: bool = False) -> None:
         self.path = hub.weights_path(source)
         if not Path(source).expanduser().exists() and _lacks_safetensors(self.path):
             self.path = hub.download(source, [_INDEX, "pytorch_model*.bin"])
@@ -42,10 +42,12 @@ class Source:
         elif _lacks_safetensors(self.path) and (pickles := _pickles_in(self.path)):
             self._open_pickles(self.path, pickles)
         else:
-            self._tensors = checkpoint = Checkpoint(self.path)
+            self._tensors = checkpoint = Checkpoint(self.path, rounded)
             self.config, self.files = checkpoint.config, checkpoint.files()
             self.is_tree = checkpoint.tree is not None
             del self.files[CONFIG]
+        if rounded and not isinstance(self._tensors, Checkpoint):
+            raise ValueError(f"{self.path} asks for no rounding. Leave out activations=True.")
 
     def names(self) -> list[str]:
         return list(self._tensors)

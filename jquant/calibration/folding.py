@@ -39,7 +39,7 @@ def finish(lm: LanguageModel, config: QuantConfig, batches: Iterable[ArrayLike])
     lm = copy.copy(lm)
     lm.params = fold(lm.params)
     if (cache := config._kv_cache) is not None:
-        if cache.how.is_static and cache.peaks is None:
+        if cache.needs_data:
             decoder = _with_cache(lm._decoder, None)
             peaks = [_cache_peaks(decoder, lm.params, jnp.asarray(ids)) for ids in batches]
             cache = cache.with_peaks(np.max(peaks, axis=0))

@@ -12,7 +12,7 @@ from jquant.checkpoint import bitstream
 from jquant.errors import check_choice
 from jquant.layout import LAYOUTS
 from jquant.scheme import Scheme, Tile, grid_shape
-from jquant.spec import FLOAT_DTYPES, INPUT_PARTS, PART_DTYPES, PARTS, Spec, padding_for
+from jquant.spec import FLOAT_DTYPES, INPUT_PARTS, PART_DTYPES, PARTS, Spec
 
 _DTYPES = {dtype.name: dtype for dtype in FLOAT_DTYPES}
 _FIELDS = ("scheme", "shape", "dtype", "transposed", "outer_tile")
@@ -47,8 +47,8 @@ class PlainTensor:
     @property
     def spec(self) -> Spec:
         """The spec of this weight in memory."""
-        padding = padding_for(self.shape[-1], self.shape[-2])
-        spec = Spec(self.scheme, self.dtype, self.transposed, padding, self.outer_tile)
+        size = self.shape[-1], self.shape[-2]
+        spec = Spec(self.scheme, self.dtype, self.transposed, size, self.outer_tile)
         return spec._replace(activations=self.activations)
 
     @property

@@ -112,6 +112,7 @@ class Checkpoint(Mapping[str, Tensor]):
             )
         self._roundings, entry = rounding.layer_roundings(notes), self.config["quantization_config"]
         entry.pop("activations", None)
+        self.entries = {k: v for k, v in self.entries.items() if k not in self._roundings}
         if cache := rounding.cache_rounding(notes):
             entry["kv_cache"] = cache.to_dict()
 

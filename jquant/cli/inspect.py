@@ -9,6 +9,8 @@ import click
 from jquant.cli.common import json_option, print_summary
 from jquant.errors import printable
 
+_ON_REQUEST = "jquant uses float, unless load_model is given activations=True."
+
 
 @click.command()
 @click.argument("model")
@@ -36,6 +38,8 @@ def inspect(model: str, as_json: bool) -> None:
     print_summary(rows, as_json, format=checkpoint.origin, activations=checkpoint.activations)
     for note in () if as_json else _notes(checkpoint.origin, checkpoint.activations):
         click.echo(printable(note))
+    if checkpoint.kv_cache and not as_json:
+        click.echo(f"KV cache: {checkpoint.kv_cache}")
 
 
 def _notes(origin: str | None, activations: dict[str, dict[str, Any]]) -> Iterator[str]:
@@ -45,9 +49,9 @@ def _notes(origin: str | None, activations: dict[str, dict[str, Any]]) -> Iterat
         layer: fields["rounding"] for layer, fields in activations.items() if "rounding" in fields
     }
     if cache := asked.pop("kv_cache", None):
-        yield f"The file asks for a KV cache in {cache}. jquant keeps it in float."
+        yield f"The file asks for a KV cache in {cache}. {_ON_REQUEST}"
     for rounding, count in Counter(map(str, asked.values())).items():
-        yield f"{count} layers ask for activations in {rounding}. jquant runs them in float."
+        yield f"{count} layers ask for activations in {rounding}. {_ON_REQUEST}"
 
 
 def _ties(config: dict[str, Any], layers: list[str]) -> dict[str, str]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from jquant.activations import CacheRounding, in_words
 from jquant.checkpoint import bitstream
 from jquant.checkpoint.plain import PlainTensor, Tensor
 from jquant.checkpoint.reader import CONFIG
@@ -22,7 +23,23 @@ def load_source(source: str, quant: str | None) -> tuple[dict[str, Tensor], dict
     from jquant.models.loading import load_model
 
     lm = load_model(source, quant, np.float32)
-    return dict(weights.state_dict(lm._model, lm.params)), dict(lm._files)
+    tensors = dict(weights.state_dict(lm._model, lm.params))
+    _refuse_rounding(tensors, lm._decoder.settings.kv_cache)
+    return tensors, dict(lm._files)
+
+
+def _refuse_rounding(tensors: Mapping[str, Tensor], cache: CacheRounding | None) -> None:
+    found = [f"the KV cache is in {cache}"] if cache else []
+    for name, tensor in tensors.items():
+        if isinstance(tensor, PlainTensor) and (
+            words := in_words(tensor.activations, tensor.parts)
+        ):
+            found.append(f"{name} has activations ({words})")
+    if found:
+        raise ValueError(
+            f"An export holds weights only, but {found[-1]}. Convert the float model with a config "
+            "that has no 'activations' and no 'kv_cache'."
+        )
 
 
 def float_config(files: Mapping[str, bytes]) -> dict[str, Any]:
@@ -30,8 +47,7 @@ def float_config(files: Mapping[str, bytes]) -> dict[str, Any]:
     config = parse_json(files[CONFIG])
     if (config.pop("quantization_config", None) or {}).get("activations"):
         warnings.warn(
-            "The source asks for quantized activations. The export leaves them in float, as "
-            "jquant does.",
+            "The source asks for quantized activations. The export leaves them in float.",
             stacklevel=2,
         )
     return config

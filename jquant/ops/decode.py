@@ -9,9 +9,12 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jquant.array import QuantArray, check, matrix_size
 from jquant.layout import BLOCK, LAYOUTS
+from jquant.ops.adapters import add_values, frozen
 from jquant.ops.rounding import rotated
 from jquant.quantizer.codes import decode
 from jquant.scheme import tile_sizes
+from jquant.sharding import ops as over_mesh
+from jquant.sharding.placement import is_spread
 
 # Spreads a grid over the codes being decoded, given the sides of its tile.
 Spread = Callable[[jax.Array, int, int], jax.Array]
@@ -20,7 +23,7 @@ Spread = Callable[[jax.Array, int, int], jax.Array]
 def dequantize(q: QuantArray, dtype: DTypeLike | None = None) -> jax.Array:
     """The float weight, as `dtype` or else as `q.dtype`."""
     check(q)
-    return _dequantize(q if dtype is None else q.astype(dtype))
+    return add_values(_dequantize(frozen(q if dtype is None else q.astype(dtype))), q)
 
 
 def take(
@@ -33,7 +36,8 @@ def take(
     check(q)
     if axis not in range(-q.ndim, q.ndim):
         raise ValueError(f"axis={axis} is out of range for a weight of shape {q.shape}.")
-    return _take(q if dtype is None else q.astype(dtype), jnp.asarray(indices), axis % q.ndim)
+    own = frozen(q if dtype is None else q.astype(dtype))
+    return add_values(_take(own, jnp.asarray(indices), axis % q.ndim), q, indices, axis)
 
 
 def resolve_indices(indices: jax.Array, size: int) -> jax.Array:
@@ -46,6 +50,8 @@ def resolve_indices(indices: jax.Array, size: int) -> jax.Array:
 
 @jax.jit
 def _dequantize(q: QuantArray) -> jax.Array:
+    if is_spread(q):
+        return over_mesh.dequantize(_dequantize, q)
     if q.ndim > 2:
         return jax.vmap(_dequantize)(q)
     inputs, outputs = matrix_size(q)
@@ -59,6 +65,8 @@ def _dequantize(q: QuantArray) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnames="axis")
 def _take(q: QuantArray, indices: jax.Array, axis: int) -> jax.Array:
+    if is_spread(q, indices):
+        return over_mesh.take(_take, resolve_indices, q, indices, axis)
     found = resolve_indices(indices.ravel(), q.shape[axis])
     taken = _take_in_range(q, jnp.maximum(found, 0), axis)
     valid = jnp.expand_dims(found >= 0, [other for other in range(q.ndim) if other != axis])

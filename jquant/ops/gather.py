@@ -11,6 +11,8 @@ from jquant.array import QuantArray
 from jquant.cpu import ffi
 from jquant.ops.decode import resolve_indices
 from jquant.ops.rules import Plan, differentiable, planned_matmul
+from jquant.sharding import ops as over_mesh
+from jquant.sharding.placement import is_spread
 
 
 def check_index(x: jax.Array, q: QuantArray, index: jax.Array) -> None:
@@ -23,7 +25,17 @@ def check_index(x: jax.Array, q: QuantArray, index: jax.Array) -> None:
 
 
 def gathered_matmul(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) -> jax.Array:
+    if is_spread(q, x, index):
+        return _over_mesh(x, q, index, plan)
     return _gathered_matmul(x, q, resolve_indices(index, q.shape[0]), plan)
+
+
+@functools.partial(jax.jit, static_argnames="plan")
+def _over_mesh(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) -> jax.Array:
+    def product(x: jax.Array, q: QuantArray, index: jax.Array) -> jax.Array:
+        return _gathered_matmul(x, q, index, plan.for_shards((q,)))
+
+    return over_mesh.gathered_matmul(product, resolve_indices, x, q, index)
 
 
 @functools.partial(jax.jit, static_argnames="plan")

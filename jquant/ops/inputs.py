@@ -39,13 +39,6 @@ def prepared_gather(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) -
     return _apply(product, x, [q], parts, tuple(range(x.ndim - 1)), plan)[0]
 
 
-def treated_inputs(x: jax.Array, q: QuantArray) -> jax.Array:
-    """The float32 values that `without_inputs(q)` multiplies, for x [..., rows, in]."""
-    how, parts = q.spec.activations or Activations(), _rows(q)
-    x = transformed(x, parts, how.hadamard)
-    return x if how.format is None else _rounded_values(x, how, parts, _batch_axes(x, q))
-
-
 def transformed(x: jax.Array, parts: Mapping[str, jax.Array], hadamard: int) -> jax.Array:
     """Float32 inputs as they are just before rounding. The parts are rows."""
     x = x.astype(jnp.float32)
@@ -77,7 +70,7 @@ def _apply(
     x = transformed(x, parts, how.hadamard)
     if how.format is None:
         ys = product(x, inner)
-    elif how.format == "int8" and _has_one_step(how) and inner.dtype == jnp.float32:
+    elif how.has_integer_product and inner.dtype == jnp.float32:
         # The CPU's int8 kernel takes whole numbers from -127 to 127 as they are.
         exact = not how.full_range and all(q.scheme.row.kind == "int" for q in weights)
         codes, step = to_codes(x, _peaks(x, how, parts, batch), how)
@@ -94,11 +87,6 @@ def _widened(plan: Plan) -> Plan:
         return plan
     names = tuple(name for name in plan.backends if name != "pallas")
     return plan._replace(dtype=jnp.dtype(jnp.float32), backends=names)
-
-
-def _has_one_step(how: Activations) -> bool:
-    """Whether all of a row's codes count in one step, which can then wait for the sum."""
-    return not (how.group or how.threshold or how.scale == "abs_max_channel_wise")
 
 
 def _rounded_values(

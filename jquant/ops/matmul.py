@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jquant.array import QuantArray, check, float_dtype, has_inputs, input_parts
 from jquant.errors import check_choice
-from jquant.ops import backends
+from jquant.ops import adapters, backends
 from jquant.ops.gather import check_index, gathered_matmul
 from jquant.ops.inputs import prepared_gather, prepared_matmul
 from jquant.ops.rules import Plan, planned_matmul
@@ -48,7 +48,8 @@ def matmul(
     x = jnp.asarray(x)
     plan, index = _plan(x, q, implementation, precision), jnp.asarray(index)
     check_index(x, q, index)
-    return (prepared_gather if _prepares(q) else gathered_matmul)(x, q, index, plan)
+    y = (prepared_gather if _prepares(q) else gathered_matmul)(x, adapters.frozen(q), index, plan)
+    return adapters.add_product(y, x, q, index)
 
 
 def matmul_each(
@@ -70,7 +71,9 @@ def check_options(implementation: str, precision: Precision) -> None:
 
 
 def _product(x: jax.Array, weights: tuple[QuantArray, ...], plan: Plan) -> list[jax.Array]:
-    return (prepared_matmul if _prepares(weights[0]) else planned_matmul)(x, weights, plan)
+    product = prepared_matmul if _prepares(weights[0]) else planned_matmul
+    ys = product(x, tuple(map(adapters.frozen, weights)), plan)
+    return [adapters.add_product(y, x, q) for y, q in zip(ys, weights, strict=True)]
 
 
 def _prepares(q: QuantArray) -> bool:
@@ -92,5 +95,5 @@ def _plan(x: jax.Array, q: QuantArray, implementation: str, precision: Precision
             f"{q.shape[-2]} features."
         )
     dtype = float_dtype(jnp.result_type(x, q.dtype))
-    names = backends.over_mesh(backends.choose(implementation, q, dtype), implementation, x, q)
+    names = backends.choose(implementation, q, dtype)
     return Plan(dtype, names, fall_back=implementation == "auto", fast=precision == "fast")

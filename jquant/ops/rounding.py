@@ -6,15 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jquant.activations import TOPS, Activations, hadamard_matrix
+from jquant.activations import LEAST_PEAK, TOPS, Activations, hadamard_matrix
 
 _EXPONENT = 0x7F800000
-_LEAST_PEAK = 1e-30
 
 
 def to_codes(x: jax.Array, peak: jax.Array, how: Activations) -> tuple[jax.Array, jax.Array]:
     """Float32 codes, and the step that they count in. Derivatives pass straight through."""
-    peak = jnp.maximum(lax.stop_gradient(peak), _LEAST_PEAK)
+    peak = jnp.maximum(lax.stop_gradient(peak), LEAST_PEAK)
     return _nearest(x * (how.top / peak), how), peak / how.top
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import jax
 import jax.numpy as jnp
 
-from jquant.activations import Activations, check_blocks, uncalibrated
+from jquant.activations import Activations, check_blocks
 from jquant.array import QuantArray, with_spec
 from jquant.ops.inputs import transformed
 from jquant.ops.rounding import rotated
@@ -53,14 +53,13 @@ def quantize_with_inputs(
     inputs: Inputs | None = None,
 ) -> QuantArray:
     """Packs by a scheme that has activations, given how to pack [..., in, out] by one without."""
-    inputs = inputs or without_data(scheme)
+    inputs = inputs or _without_data(scheme)
     mapped = inputs.map_weight(w.mT if transposed else w)
     q = inputs.attach(quantize(mapped, dataclasses.replace(scheme, activations=None)))
     return with_spec(q, transposed=transposed, dtype=w.dtype)
 
 
-def without_data(scheme: Scheme) -> Inputs:
+def _without_data(scheme: Scheme) -> Inputs:
     how = scheme.activations or Activations()
-    if how.needs_data:
-        raise uncalibrated(f"Activations ({how})")
+    how.check_without_data()
     return Inputs(how)

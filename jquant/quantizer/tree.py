@@ -12,15 +12,15 @@ import jax
 import jax.numpy as jnp
 
 from jquant import trees
-from jquant.activations import Activations
-from jquant.array import QuantArray, has_inputs, is_packed, matrix_size
+from jquant.activations import NO_CACHE, Activations
+from jquant.array import QuantArray, input_parts, is_packed, matrix_size, with_spec
 from jquant.config.assign import Layer, assign
 from jquant.config.config import ConfigLike, QuantConfig, as_config, rule_for
 from jquant.config.rules import canonical
 from jquant.contraction import View
 from jquant.errors import naming
 from jquant.quantizer.foreign import stored_for
-from jquant.quantizer.inputs import Inputs, quantize_with_inputs, without_data
+from jquant.quantizer.inputs import Inputs, quantize_with_inputs
 from jquant.quantizer.quantize import quantize
 from jquant.scheme import Scheme
 from jquant.spec import padding_for
@@ -118,9 +118,9 @@ def pack_sites(
     packed = {site.identity: site.weight for site in sites if is_packed(site.weight)}
     todo = [] if config is None else schemes_of(sites, as_config(config))
     for site, scheme in todo:
-        if not is_packed(site.weight):
+        if scheme.activations is not None and not is_packed(site.weight):
             with naming(site.name):
-                without_data(scheme)  # Raises before any weight is donated.
+                scheme.activations.check_without_data()  # Raises before any weight is donated.
     for site, scheme in sorted(todo, key=lambda pair: pair[0].weight.size):
         packed[site.identity] = _pack(site, scheme, key)
         users = [other.identity for other in sites if other.weight is site.weight]
@@ -159,7 +159,7 @@ def quantize_layer(
     """`quantize`, with errors that name the layer. A weight packed that way already is kept."""
     with naming(name):
         if is_packed(weight) and weight.scheme == stored_for(scheme, *matrix_size(weight)):
-            return weight if scheme.activations is None else _with_activations(weight, scheme)
+            return _with_activations(weight, scheme.activations)
         if scheme.rounding == "stochastic":
             key = jax.random.fold_in(jax.random.key(0) if key is None else key, _hash(name))
         pack = functools.partial(quantize, key=key if scheme.rounding == "stochastic" else None)
@@ -168,17 +168,10 @@ def quantize_layer(
         return quantize_with_inputs(jnp.asarray(weight), scheme, axis == -1, pack, inputs)
 
 
-def _with_activations(q: QuantArray, scheme: Scheme) -> QuantArray:
-    """A packed weight can take on a dynamic rounding, which leaves its codes as they are."""
-    how = scheme.activations or Activations()
-    if q.spec.activations == how.stored() and (has_inputs(q) or how.only_after_norms):
+def _with_activations(q: QuantArray, how: Activations | None) -> QuantArray:
+    if how is None:
         return q
-    if has_inputs(q) or how.hadamard:
-        raise ValueError(
-            f"{q!r} is packed already, and not for activations that are {how}. Start from the "
-            "float weight."
-        )
-    return without_data(scheme).attach(q)
+    return with_spec(q, activations=how.for_packed(q.spec.activations, bool(input_parts(q))))
 
 
 def schemes_of(sites: Sequence[Site], config: QuantConfig) -> list[tuple[Site, Scheme]]:
@@ -195,8 +188,7 @@ def schemes_of(sites: Sequence[Site], config: QuantConfig) -> list[tuple[Site, S
     if not layers:
         raise ValueError("The tree has no matrix named 'kernel' or 'embedding' to quantize.")
     if config._kv_cache is not None:
-        message = "The config's KV cache has no effect here: only load_model's models have one."
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(NO_CACHE, stacklevel=2)
     schemes = assign(config, layers)
     return [(site, scheme) for site in owners.values() if (scheme := schemes[site.name])]
 

@@ -18,7 +18,8 @@ Notes = Mapping[str, Mapping[str, Any]]
 
 _WORDS = re.compile(
     r"(?P<format>int8|fp8) per (?:(?P<unit>token|tensor|attn_head)|group of (?P<group>\d{1,9})), "
-    r"(?P<when>dynamic|static)(?P<bnb>, outliers from (?P<threshold>[\d.]+) in float|, no outliers)?"
+    r"(?P<when>dynamic|static)"
+    r"(?P<bnb>, outliers from (?P<threshold>[\d.]+) in float|, no outliers)?"
 )
 # The names of the scales of a layer's keys, and of its values.
 _CACHE_SCALES = (
