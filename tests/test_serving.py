@@ -14,9 +14,8 @@ from tests.tiny_models import IDS, save_tiny
 pytestmark = pytest.mark.skipif(bool(library.obstacle()), reason=str(library.obstacle()))
 
 SERVER = """
-import sys, jax, numpy as np, jquant
-from jquant import serving
-step = serving.deserialize(open("step.bin", "rb").read())
+import numpy as np, jquant
+step = jquant.serving.deserialize(open("step.bin", "rb").read())
 lm = jquant.load_model("int4")
 cache, outputs = lm.init_cache(2, 16), []
 for ids in np.load("ids.npy"):

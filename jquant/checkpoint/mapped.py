@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -14,14 +15,15 @@ from jquant.checkpoint.reader import Checkpoint, _native_readers
 from jquant.layout import PANEL
 
 
-def mapped(checkpoint: Checkpoint) -> Mapping[str, Tensor]:
+def mapped(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
     """Its tensors take memory only where they are read, and give it back when they are dropped.
 
     Those of a GGUF file or of another library's quantized checkpoint are read whole.
     """
-    lazy = copy.copy(checkpoint)
-    if entries := {name: _Mapped(*entry) for name, entry in checkpoint.entries.items()}:
-        lazy._readers = _native_readers(entries)
+    if not (isinstance(tensors, Checkpoint) and tensors.entries):
+        return tensors
+    lazy = copy.copy(tensors)
+    lazy._readers = _native_readers({name: _Mapped(*at) for name, at in tensors.entries.items()})
     return lazy
 
 
@@ -30,6 +32,15 @@ class _Mapped(shards.Entry):
         if box or len(self.shape) < 2 or 0 in self.shape:
             return super().read(box)
         return np.memmap(self.file, self.dtype, "r", self.offset, self.shape)
+
+
+def are_equal(tensors: Mapping[str, Any], a: str, b: str) -> bool:
+    """Compares two float tensors. Of mapped ones, it holds only some rows at a time."""
+    first, second = tensors[a], tensors[b]
+    if not isinstance(first, np.memmap) or first.shape != second.shape:
+        return np.array_equal(first, second)
+    slabs = (slice(start, start + 1024) for start in range(0, len(first), 1024))
+    return all(np.array_equal(tensors[a][rows], tensors[b][rows]) for rows in slabs)
 
 
 def row_unit(tensor: Tensor) -> int:

@@ -2,14 +2,14 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from jquant.errors import printable
+from jquant.progress import Progress, showing_progress
 
 if TYPE_CHECKING:
     from jquant.models.language_model import LanguageModel
@@ -34,27 +34,9 @@ def load(model: str, quant: str | None, **options: Any) -> "LanguageModel":
         return load_model(model, quant, progress=None if quant is None else progress, **options)
 
 
-@contextmanager
-def quantizing() -> Iterator[Callable[[str, int, int], None]]:
-    """Gives a `progress` for `load_model`, which draws a bar on stderr once it is called."""
-    from rich.console import Console
-    from rich.progress import Progress, TextColumn
-
+def quantizing() -> AbstractContextManager[Progress]:
     _keep_compiled_programs()
-    layer = TextColumn("{task.fields[layer]}", markup=False)
-    bar = Progress(*Progress.get_default_columns(), layer, console=Console(stderr=True))
-    task = bar.add_task("Quantizing", layer="")
-
-    def advance(name: str, weights: int, total: int) -> None:
-        bar.update(task, advance=weights, total=total, layer=printable(name))
-        bar.start()  # Not before now, as a download draws bars of its own.
-
-    try:
-        yield advance
-        bar.update(task, layer="")
-    finally:
-        if bar.live.is_started:
-            bar.stop()
+    return showing_progress("Quantizing")
 
 
 def print_summary(rows: Sequence["Row"], as_json: bool, **more_json: Any) -> None:

@@ -48,6 +48,7 @@ def generate(
 ) -> None:
     """Stream an answer from MODEL, a Hugging Face name or a folder."""
     from jquant.models.sampling import make_sampler
+    from jquant.models.streaming import offloaded_bytes
     from jquant.report import rows
 
     make_sampler(**sampling)  # A bad setting should not wait for the model.
@@ -65,6 +66,7 @@ def generate(
             click.echo(printable(piece), nl=False)
 
     figures = _figures(times, len(ids), sum(row.bytes for row in rows(lm)))
+    figures["offloaded_bytes"] = offloaded_bytes(lm.params)
     if as_json:
         click.echo(json.dumps({"text": text, **figures}))
     else:
@@ -97,11 +99,12 @@ def _figures(times: list[float], prompt_tokens: int, weight_bytes: int) -> dict[
 def _describe(figures: dict[str, Any]) -> str:
     from jquant.report import format_bytes
 
-    peak = figures["peak_memory_bytes"]
+    peak, offloaded = figures["peak_memory_bytes"], figures["offloaded_bytes"]
     return (
         f"\n{figures['new_tokens']} tokens at {figures['tokens_per_second']:.1f} tokens/s, the "
         f"first after {figures['seconds_to_first_token']:.2f} s. "
         f"Memory: {format_bytes(figures['weight_bytes'])} of weights"
+        f"{f' ({format_bytes(offloaded)} offloaded)' if offloaded else ''}"
         f"{f', {format_bytes(peak)} for the process at its peak' if peak else ''}."
     )
 

@@ -1,13 +1,14 @@
 """Reads `load_model`'s `memory_budget` and `offload`."""
 
 import math
-import numbers
 import os
 import re
 import warnings
 from pathlib import Path
+from typing import Any
 
 import jax
+import numpy as np
 
 from jquant.config.config import QuantConfig
 from jquant.config.deepspeed import Placement
@@ -35,10 +36,11 @@ def offload_for(
 
 
 def _bytes(size: Size) -> int:
-    value: object = size
+    value: Any = size
     if isinstance(size, str) and (match := _SIZE.fullmatch(size.strip().lower())):
         value = float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 1 <= value < math.inf:
+    is_number = isinstance(value, int | float | np.number) and not isinstance(value, bool)
+    if not (is_number and 1 <= value < math.inf):
         raise ValueError(f"memory_budget is {size!r}, but must be bytes or a size such as '2GB'.")
     return int(value)
 

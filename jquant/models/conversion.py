@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import importlib.metadata
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -22,13 +22,14 @@ from jquant.models.decoder import HEAD, slots_of, table_name
 from jquant.models.language_model import saved_files
 from jquant.models.parts import Slot
 from jquant.models.slabs import SlabReader, outline
+from jquant.progress import Progress
 
 # A shard is held in memory until it is full, and is the most work that a kill can lose.
 SHARD_BYTES = 200_000_000
 
 
 def convert(
-    source: hub.Source, out: Path, config: ConfigLike, progress: weights.Progress | None = None
+    source: hub.Source, out: Path, config: ConfigLike, progress: Progress | None = None
 ) -> list[report.Row]:
     """Writes the model that `load_model(source, config).save(out)` would, and gives its summary."""
     writer.check_destination(out)
@@ -46,8 +47,8 @@ def convert(
         SlabReader(model, checkpoint, schemes, progress) as reader,
         resumable.workplace(out, hashlib.sha256(job.encode()).hexdigest()) as folder,
     ):
-        for slot in reader.slots if checkpoint.origin is None else ():
-            reader.stored(slot)  # A wrong shape should not wait for the tensors before it.
+        if checkpoint.origin is None:
+            _check_floats(reader)
         shards = [_shard(reader, folder, *each) for each in enumerate(_grouped(reader))]
         if _state_of(checkpoint.path) != state:
             raise ValueError(f"{source} changed while it was being read. Run the command again.")
@@ -55,17 +56,25 @@ def convert(
     return _summary(model, mapped(Checkpoint(out)))
 
 
+def _check_floats(reader: SlabReader) -> None:
+    """Finds at once the faults that would otherwise wait for the tensors before them."""
+    for slot in reader.slots:
+        reader.stored(slot)
+        if (scheme := reader.scheme(slot)) and scheme.activations:
+            with naming(slot.name):
+                scheme.activations.check_without_data()
+
+
 def _versions() -> list[str]:
     return [importlib.metadata.version(name) for name in ("jquant", "jax")]
 
 
-def _state_of(path: Path) -> list[tuple[str, int, int, int]]:
+def _state_of(path: Path) -> tuple[Path, list[tuple[str, int, int, int]]]:
     """What changes if a file of weights does. A copy can keep `mtime`, but not `ctime`."""
     folder = path if path.is_dir() else path.parent
-    files = {path} - {folder} | {*folder.glob("*.safetensors*"), *folder.glob("*.gguf")}
-    stats = ((file.resolve(), file.stat()) for file in sorted(files) if file.is_file())
-    named = [(str(file), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in stats]
-    return [(str(path.resolve()), 0, 0, 0), *named]
+    files = {path, *folder.glob("*.safetensors*"), *folder.glob("*.gguf")}
+    stats = ((file.name, file.stat()) for file in sorted(files) if file.is_file())
+    return path.resolve(), [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
 
 
 def _grouped(reader: SlabReader) -> list[list[Slot]]:
@@ -83,15 +92,12 @@ def _grouped(reader: SlabReader) -> list[list[Slot]]:
 
 
 def _shard(reader: SlabReader, folder: Path, number: int, slots: list[Slot]) -> Path:
-    def tensors() -> Iterator[tuple[str, Tensor]]:
-        for slot, tensor in zip(slots, reader.each(slots), strict=True):
-            yield slot.name, _as_saved(tensor)
-
-    if not resumable.is_written(path := folder / f"{number}.safetensors"):
-        resumable.write(path, tensors())
-    else:
+    if resumable.is_written(path := folder / f"{number}.safetensors"):
         for slot in slots:
             reader.report(slot)
+    else:
+        tensors = map(_as_saved, reader.each(slots))
+        resumable.write(path, zip((slot.name for slot in slots), tensors, strict=True))
     return path
 
 
@@ -103,8 +109,6 @@ def _as_saved(tensor: Tensor) -> Tensor:
 
 
 def _summary(model: Architecture, tensors: Mapping[str, Tensor]) -> list[report.Row]:
-    arrays = []
-    for slot in slots_of(model):
-        weight = outline(tensors[slot.name])
-        arrays.append((report.name_of(tuple(slot.name.split("."))), weight))
+    names = [slot.name for slot in slots_of(model)]
+    arrays = [(report.name_of(tuple(name.split("."))), outline(tensors[name])) for name in names]
     return report.rows_of(arrays, {HEAD: table_name(model)} if model.tied else {})

@@ -13,7 +13,6 @@ from flax import traverse_util
 
 from jquant.checkpoint.mapped import row_unit, take_rows
 from jquant.checkpoint.plain import PlainTensor, Tensor
-from jquant.checkpoint.reader import Checkpoint
 from jquant.models import weights
 from jquant.models.architecture import Architecture
 from jquant.models.arena import Arena
@@ -22,6 +21,7 @@ from jquant.models.parts import Slot
 from jquant.models.shelf import Shelf
 from jquant.models.slabs import SlabReader, outline, row_cuts
 from jquant.models.streaming import Parcel, Stored, is_stored
+from jquant.progress import Progress
 from jquant.report import format_bytes
 from jquant.scheme import Scheme
 
@@ -59,10 +59,10 @@ class Offload:
     def read_params(
         self,
         model: Architecture,
-        checkpoint: Checkpoint,
+        tensors: Mapping[str, Tensor],
         schemes: Mapping[str, Scheme | None],
         dtype: np.dtype,
-        progress: weights.Progress | None,
+        progress: Progress | None,
     ) -> dict[str, Any]:
         """As `weights.read_params`. All go on the shelf first, as only then are sizes known."""
 
@@ -71,7 +71,7 @@ class Offload:
             return weights._cast(weights._to_param(slot, tensor, None), dtype, only_looked_up)
 
         modules = []
-        with SlabReader(model, checkpoint, schemes, progress) as reader:
+        with SlabReader(model, tensors, schemes, progress) as reader:
             for keys, slots in _by_module(reader.slots).items():
                 modules.append(self._shelve(keys, slots, reader, to_param))
                 self._room(modules)
@@ -148,7 +148,7 @@ def _by_module(slots: Sequence[Slot]) -> dict[Keys, list[Slot]]:
 def _module(keys: Keys, shapes: Any, parcels: list[Parcel]) -> _Module:
     leaves, tree = jax.tree.flatten(shapes)
     stored = (Stored(leaf.shape, leaf.dtype, tuple(parcels), i) for i, leaf in enumerate(leaves))
-    return _Module(keys, tree.unflatten(stored), parcels)
+    return _Module(keys, jax.tree.unflatten(tree, stored), parcels)
 
 
 def _whole(slot: Slot, tensor: Tensor, dtype: np.dtype) -> Any:

@@ -12,7 +12,6 @@ import numpy as np
 from jquant.array import QuantArray, to_plain
 from jquant.checkpoint.mapped import join_rows, mapped, take_rows
 from jquant.checkpoint.plain import PlainTensor, Tensor
-from jquant.checkpoint.reader import Checkpoint
 from jquant.cpu import library
 from jquant.errors import naming
 from jquant.layout import BLOCK
@@ -20,6 +19,7 @@ from jquant.models import weights
 from jquant.models.architecture import Architecture
 from jquant.models.decoder import slots_of
 from jquant.models.parts import Slot
+from jquant.progress import Progress
 from jquant.quantizer.quantize import _slab_width
 from jquant.scheme import FOREIGN_METHODS, Scheme
 from jquant.sharding import quantizing
@@ -35,12 +35,12 @@ class SlabReader:
     def __init__(
         self,
         model: Architecture,
-        checkpoint: Checkpoint,
+        tensors: Mapping[str, Tensor],
         schemes: Mapping[str, Scheme | None],
-        progress: weights.Progress | None,
+        progress: Progress | None,
     ) -> None:
         self.slots = slots_of(model)
-        self._readers = weights._readers(model, self.slots, mapped(checkpoint))
+        self._readers = weights._readers(model, self.slots, mapped(tensors))
         self._schemes = schemes
         self._progress, self._total = progress, sum(math.prod(slot.shape) for slot in self.slots)
         # A tensor's thread waits for those of its slabs, so they cannot share a pool.
@@ -112,8 +112,8 @@ def outline(tensor: Tensor) -> Any:
         name: outline(part if name == "order" else part.swapaxes(-1, -2))
         for name, part in tensor.parts.items()
     }
-    codes = jax.ShapeDtypeStruct((*stack, *words), np.uint32)
-    return QuantArray(tensor.spec, **parts | {"codes": codes})
+    parts["codes"] = jax.ShapeDtypeStruct((*stack, *words), np.uint32)
+    return QuantArray(tensor.spec, **parts)
 
 
 def _constant(tensor: Tensor) -> Callable[[], Tensor]:

@@ -6,6 +6,7 @@ gives every delivery the same buffers.
 
 import dataclasses
 import functools
+import math
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -81,6 +82,10 @@ def is_stored(node: object) -> bool:
     return isinstance(node, Stored)
 
 
+def offloaded_bytes(params: Any) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in _stored(params))
+
+
 def fetched(params: Any, after: jax.Array) -> Any:
     """A block's parameters. If they are offloaded, they arrive once `after` is computed."""
     parcels = _parcels(params)
@@ -92,9 +97,12 @@ def streamed(layer: Any, params: Any) -> Any:
     return _Piecewise(layer, parcels) if (parcels := _parcels(params)) else layer
 
 
+def _stored(params: Any) -> Iterator[Stored]:
+    return filter(is_stored, jax.tree.leaves(params, is_leaf=is_stored))
+
+
 def _parcels(params: Any) -> tuple[Parcel, ...]:
-    leaves = jax.tree.leaves(params, is_leaf=is_stored)
-    return next((leaf.parcels for leaf in leaves if is_stored(leaf)), ())
+    return next((leaf.parcels for leaf in _stored(params)), ())
 
 
 class _Piecewise(NamedTuple):

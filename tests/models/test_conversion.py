@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 import jquant
 from jquant.checkpoint import resumable
-from jquant.checkpoint.mapped import join_rows, row_unit, take_rows
+from jquant.checkpoint.mapped import are_equal, join_rows, mapped, row_unit, take_rows
 from jquant.checkpoint.plain import PlainTensor
 from jquant.checkpoint.reader import Checkpoint
 from jquant.models import conversion, slabs
@@ -200,6 +200,21 @@ def test_a_bad_weight_is_named_and_leaves_nothing_behind(change, message, source
     with pytest.raises(ValueError, match=f"lm_head.weight.*{message}"):
         conversion.convert(source, tmp_path / "out", QUICK)
     assert os.listdir(tmp_path) == ["float"]
+
+
+def test_a_config_that_needs_data_is_refused_before_any_work(source, tmp_path):
+    rule = {"match": "lm_head", "scheme": "int8", "activations": {"smooth": 0.5}}
+    config = {"rules": [rule, *QUICK["rules"]]}
+    with pytest.raises(ValueError, match=r"lm_head.*calibrate"):
+        conversion.convert(source, tmp_path / "out", config, lambda *_: pytest.fail("It began."))
+
+
+@pytest.mark.parametrize("change", [0, 1])
+def test_a_tied_head_that_is_stored_too_is_compared_to_its_last_row(change, tmp_path):
+    table = normal(1100, 2)
+    head = np.concatenate([table[:-1], table[-1:] + change])
+    save_file({"table": np.asarray(table), "head": head}, tmp_path / "model.safetensors")
+    assert are_equal(mapped(Checkpoint(tmp_path)), "table", "head") == (not change)
 
 
 def test_two_runs_cannot_share_a_destination(source, tmp_path):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jquant
+from jquant.cli import common, main
 from jquant.config.deepspeed import Placement
 from jquant.models import shelf
 from jquant.models.streaming import is_stored
@@ -90,6 +91,15 @@ def test_a_model_that_fits_is_not_offloaded(budget, packed):
     folder, whole, _ = packed
     params = jquant.load_model(folder, memory_budget=budget).params
     jax.tree.map(np.testing.assert_array_equal, params, whole.params)
+
+
+def test_the_command_line_takes_a_budget(packed, capsys, monkeypatch):
+    monkeypatch.setattr(common, "_keep_compiled_programs", lambda: None)
+    with pytest.raises(SystemExit):
+        main(
+            ["generate", str(packed[0]), "-p", "Hi", "--memory-budget", "1kB", "--offload", "disk"]
+        )
+    assert "1.0 kB is too small" in capsys.readouterr().err
 
 
 def test_a_deepspeed_config_selects_the_place(packed, tmp_path):
