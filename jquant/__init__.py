@@ -1,6 +1,6 @@
 """Quantized inference for JAX: packed low-bit weights, and fused kernels under `jit`.
 
-The names here and in `jquant.nnx` are the public API. They load on first use, so that formats,
+The names here, subpackages included, are the public API. They load on first use, so that formats,
 configs and checkpoints can be used without importing JAX.
 """
 
@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jquant import linen as linen
     from jquant import nnx as nnx
+    from jquant import serving as serving
+    from jquant import training as training
     from jquant.array import QuantArray as QuantArray
     from jquant.config import QuantConfig as QuantConfig
     from jquant.errors import FallbackWarning as FallbackWarning
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from jquant.quantizer.tree import quantize_tree as quantize_tree
     from jquant.report import summary as summary
     from jquant.scheme import Scheme as Scheme
+    from jquant.sharding.trees import shard as shard
     from jquant.storage import load as load
     from jquant.storage import save as save
 
@@ -48,12 +51,13 @@ _HOMES = {
     "quantize_tree": "quantizer.tree",
     "relayout": "ops.relayout",
     "save": "storage",
+    "shard": "sharding.trees",
     "split": "pieces",
     "summary": "report",
     "take": "ops.decode",
     "update_slice": "pieces",
 }
-_SUBPACKAGES = ("linen", "nnx")
+_SUBPACKAGES = ("linen", "nnx", "serving", "training")
 
 __all__ = [*_HOMES, *_SUBPACKAGES]
 

@@ -1,6 +1,7 @@
 import hypothesis
 import pytest
 
+from jquant.cli import common, main
 from jquant.cpu import library
 from jquant.errors import notice_once
 
@@ -28,3 +29,17 @@ def each_instruction_set():
 
     yield switch
     library.core().jq_use_isa(library.instruction_set().encode())
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """Runs the command line, and gives its exit code, its stdout and its stderr."""
+    monkeypatch.setattr(common, "_keep_compiled_programs", lambda: None)
+
+    def run(*args):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main(list(map(str, args)))
+        return stop.value.code, *capsys.readouterr()
+
+    return run

@@ -36,7 +36,8 @@ def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
 )
 def test_an_example_runs(example, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sys.argv", [example.name])
+    quick = ["--quick"] if '"--quick"' in example.read_text() else []
+    monkeypatch.setattr("sys.argv", [example.name, *quick])
     runpy.run_path(str(example), run_name="__main__")
     assert capsys.readouterr().out
 

@@ -1,6 +1,7 @@
 """Tiny random transformers models, as the reference for ours."""
 
 import numpy as np
+import tokenizers
 import torch
 import transformers
 
@@ -21,6 +22,11 @@ def save_tiny(folder, model_type="llama", **options):
         parameter += torch.randn_like(parameter) * 0.15
     model.save_pretrained(folder)
     return model
+
+
+def letter_tokenizer():
+    letters = [*map(chr, range(32, 127)), "\n"]
+    return tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(letters)}, []))
 
 
 def logits(model, ids=IDS):

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch_bridge.exchange import to_torch as to_torch
     from torch_bridge.loading import load_model as load_model
     from torch_bridge.plugin import JQuantConfig as JQuantConfig
+    from torch_bridge.training import MoQ as MoQ
     from torch_bridge.variables import from_flax as from_flax
     from torch_bridge.variables import to_flax as to_flax
 
@@ -24,6 +25,7 @@ if importlib.util.find_spec("transformers") is not None:
 
 _HOMES = {
     "JQuantConfig": "plugin",
+    "MoQ": "training",
     "from_flax": "variables",
     "load_model": "loading",
     "to_flax": "variables",

@@ -10,6 +10,7 @@ import click
 
 from jquant.cli.bench import bench
 from jquant.cli.convert import convert
+from jquant.cli.eval import evaluate
 from jquant.cli.generate import generate
 from jquant.cli.inspect import inspect
 from jquant.cli.quantize import quantize
@@ -17,7 +18,7 @@ from jquant.errors import printable
 
 
 @click.group(
-    commands=[generate, quantize, inspect, convert, bench],
+    commands=[generate, quantize, inspect, evaluate, convert, bench],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="jquant")

@@ -1,25 +1,80 @@
 """`jquant quantize`."""
 
+import json
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from jquant.cli.common import QUANT_HELP, json_option, print_summary, quantizing, refuse_overwriting
+from jquant.cli.common import (
+    QUANT_HELP,
+    json_option,
+    load,
+    print_summary,
+    quantizing,
+    refuse_overwriting,
+)
+
+if TYPE_CHECKING:
+    from jquant.report import Row
+
+_CHOICE = "quant_config.json"
 
 
 @click.command()
 @click.argument("model")
 @click.argument("out", type=click.Path(path_type=Path))
-@click.option("--quant", default="int4", show_default=True, help=QUANT_HELP)
+@click.option("--quant", help=f"{QUANT_HELP}  [default: int4, or nf4 with --calibrate]")
+@click.option("--calibrate", metavar="FILE|self", help="Fit the weights to a text, or to its own.")
+@click.option(
+    "--bits-per-weight",
+    "bits",
+    type=float,
+    help=f"Choose each layer's scheme to fit this size, calibrate, and write OUT/{_CHOICE}.",
+)
 @json_option
-def quantize(model: str, out: Path, quant: str, as_json: bool) -> None:
+def quantize(
+    model: str,
+    out: Path,
+    quant: str | None,
+    calibrate: str | None,
+    bits: float | None,
+    as_json: bool,
+) -> None:
     """Quantize MODEL, a Hugging Face name or a folder, into the folder OUT.
 
-    The model need not fit in memory. If a run is cut short, the same command takes it up again.
+    The model need not fit in memory, though with calibration the result must. Without it, a run
+    that is cut short is taken up again by the same command.
     """
     from jquant.models.conversion import convert
 
+    if quant is not None and bits is not None:
+        raise click.UsageError("--bits-per-weight chooses the schemes. Leave --quant out.")
     refuse_overwriting(model, out)
-    with quantizing() as progress:
-        rows = convert(model, out, quant, progress)
+    if calibrate is None and bits is None:
+        with quantizing() as progress:
+            rows = convert(model, out, "int4" if quant is None else quant, progress)
+    else:
+        rows = _calibrated(model, out, quant, "self" if calibrate is None else calibrate, bits)
     print_summary(rows, as_json)
+
+
+def _calibrated(
+    model: str, out: Path, quant: str | None, corpus: Any, bits: float | None
+) -> list["Row"]:
+    from jquant.calibration.budget import budget_for
+    from jquant.checkpoint.writer import check_destination
+    from jquant.progress import showing_progress
+    from jquant.report import rows
+
+    check_destination(out)
+    files = {}
+    if bits is not None:
+        with showing_progress("Measuring") as progress:
+            budget, corpus = budget_for(model, corpus, bits, progress)
+        quant = json.dumps(budget.config(bits), indent=2)
+        files[_CHOICE] = quant.encode()
+    lm = load(model, "nf4" if quant is None else quant, calibrate=corpus)
+    lm._files = {**lm._files, **files}
+    lm.save(out)
+    return rows(lm)

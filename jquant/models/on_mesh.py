@@ -36,7 +36,7 @@ class MeshDecoder(Decoder):
         narrow = _Narrow(split.narrow, self.settings, parent=None)
 
         def on_device(params: Any, ids: jax.Array, *args: Any) -> Any:
-            params, ids = _with_own_ends(split, params, ids)
+            params = _with_own_ends(split, params, ids)
             logits, cache = narrow.apply({"params": params}, ids, *args, last_only)
             return inside.gathered(inside.gathered(logits, split.along["tokens"]), rows, -3), cache
 
@@ -67,17 +67,17 @@ class _Narrow(Decoder):
         )
 
 
-def _with_own_ends(split: Split, params: Any, ids: jax.Array) -> tuple[Any, jax.Array]:
+def _with_own_ends(split: Split, params: Any, ids: jax.Array) -> Any:
     """Readies all but the blocks, each of which waits for its turn."""
     name = body_of(split.model).NAME
     blocks = {key: block for key, block in params[name].items() if _BLOCK.fullmatch(key)}
     ends = {**params, name: {key: each for key, each in params[name].items() if key not in blocks}}
-    ends, ids = split.own(ends, ids)
-    return {**ends, name: ends[name] | blocks}, ids
+    ends = split.own(ends, after=ids)
+    return {**ends, name: ends[name] | blocks}
 
 
 def _specs(split: Split, keys: Keys, param: Any) -> Any:
-    each = split.cuts(keys) or []
+    each = split.cuts(keys)
     if not is_packed(param):
         return spec_of([cut.axes for cut in each])
     found = (

@@ -86,7 +86,7 @@ class Part(nn.Module):
         """Applies a block under a `jit` of its own, so that equal blocks are traced once."""
         params = fetched(self.get_variable("params", name), after=x)
         if self.settings.split is not None:
-            params, x = self.settings.split.own(params, after=x)
+            params = self.settings.split.own(params, after=x)
         return _apply(block, params, x, *args)
 
     def _embedding(self, name: str) -> nn.Embed:

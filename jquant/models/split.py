@@ -10,11 +10,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import traverse_util
 from jax import lax
 from jax.sharding import Mesh
 
-from jquant.array import QuantArray, is_packed, with_spec
+from jquant.array import is_packed, with_spec
 from jquant.models.architecture import Architecture
 from jquant.ops.decode import resolve_indices
 from jquant.sharding import cuts, inside, leaves, placement
@@ -22,6 +23,7 @@ from jquant.sharding.cuts import INPUTS, OUTPUTS, SIDES, Axes, Cut
 
 TENSOR, STORAGE, BATCH = "model", "fsdp", "data"
 Keys = tuple[str, ...]
+_MATRICES = ("kernel", "embedding")
 
 # What each layer's side is split by. Its other side has the model's width.
 _BY_OUTPUTS = {
@@ -93,13 +95,13 @@ class Split:
         sizes: Any = {field: self.along[kind].length for field, kind in fields.items()}
         return dataclasses.replace(self.model, **sizes)
 
-    def cuts(self, keys: Keys) -> list[Cut] | None:
-        """Of each axis of a parameter; None if every device holds it whole."""
+    def cuts(self, keys: Keys) -> list[Cut]:
+        """Of each axis of a parameter; none if every device holds it whole."""
         width, (by_inputs, by_outputs) = cuts.whole(self.model.width), _kinds(keys)
         if keys[-1] == "bias" and by_outputs:
             return [self.along[by_outputs]]
-        if keys[-1] not in ("kernel", "embedding"):
-            return None
+        if keys[-1] not in _MATRICES:
+            return []
         sides = [self.along[kind] if kind else width for kind in (by_inputs, by_outputs)]
         if self.storage:
             side, count = (
@@ -111,15 +113,13 @@ class Split:
 
     def whole(self, keys: Keys, param: Any) -> Any:
         """A float parameter without the padding and the copies that its shards have."""
-        for axis, cut in enumerate(() if is_packed(param) else self.cuts(keys) or (), -param.ndim):
+        for axis, cut in enumerate(() if is_packed(param) else self.cuts(keys), -param.ndim):
             param = leaves.take(placement.fetched(param), cuts.homes(cut), axis)
         return param
 
-    def own(self, params: Mapping[str, Any], after: jax.Array) -> tuple[Any, jax.Array]:
+    def own(self, params: Mapping[str, Any], after: jax.Array) -> Any:
         """Parameters as the narrow model takes them. Any gather waits for `after`."""
-        if self.storage:
-            params, after = lax.optimization_barrier((params, after))
-        return traverse_util.path_aware_map(self._own, params), after
+        return _own(self, params, after[(0,) * after.ndim])
 
     def summed(self, keys: Keys, kernel: Any, layer: Callable[..., jax.Array], x: jax.Array) -> Any:
         """Applies a layer whose inputs are split. Each device gets the whole result."""
@@ -132,21 +132,38 @@ class Split:
         cut = self.along[_BY_OUTPUTS[name]]
         return inside.looked_up(table, resolve_indices(ids, cut.size), cut, after=1)
 
-    def _own(self, keys: Keys, param: Any) -> Any:
-        if is_packed(param):
-            return self._own_packed(param)
-        for axis, cut in enumerate(self.cuts(keys) or (), -param.ndim):
-            param = inside.gathered(param, cut, axis) if cut.axes == self.storage else param
-        return param
 
-    def _own_packed(self, q: QuantArray) -> QuantArray:
-        if q.spec.shards is None:
-            return q
-        for side, cut in zip(SIDES, q.spec.shards.cuts, strict=True):
-            q = inside.gathered_side(q, side) if cut.axes and cut.axes == self.storage else q
-        if q.spec.shards.cuts[INPUTS].axes and inside.mixes_inputs(q):
-            return with_spec(q, shards=q.spec.shards._replace(inside=True))
-        return inside.local(q)
+@functools.partial(jax.jit, static_argnums=0)
+def _own(split: Split, params: Mapping[str, Any], token: jax.Array) -> Any:
+    """Has a `jit` of its own, so that equal blocks are traced once."""
+
+    def own(keys: Keys, param: Any) -> Any:
+        if split.storage and keys[-1] in _MATRICES:
+            param = _gathered(split, keys, _waiting(param, token))
+        if not is_packed(param) or param.spec.shards is None:
+            return param
+        if param.spec.shards.cuts[INPUTS].axes and inside.mixes_inputs(param):
+            return with_spec(param, shards=param.spec.shards._replace(inside=True))
+        return inside.local(param)
+
+    return traverse_util.path_aware_map(own, params)
+
+
+def _waiting(param: Any, token: jax.Array) -> Any:
+    """The same values, as a function of `token`.
+
+    On a CPU, XLA drops an `optimization_barrier`, and then gathers every layer at the start.
+    """
+    always = lax.stop_gradient(token).astype(jnp.int32) | 1 != 0
+    return jax.tree.map(lambda part: jnp.where(always, part, jnp.zeros_like(part)), param)
+
+
+def _gathered(split: Split, keys: Keys, param: Any) -> Any:
+    each = param.spec.shards.cuts if is_packed(param) else split.cuts(keys)
+    side = next(side for side in SIDES if each[side].axes == split.storage)
+    if is_packed(param):
+        return inside.gathered_side(param, side)
+    return inside.gathered(param, each[side], side)
 
 
 def _kinds(keys: Keys) -> tuple[str, str]:

@@ -11,6 +11,7 @@ import numpy as np
 from flax import traverse_util
 
 from jquant.array import from_plain, is_packed
+from jquant.checkpoint.mapped import are_equal
 from jquant.checkpoint.plain import PlainTensor, Readers
 from jquant.checkpoint.reader import Tensor
 from jquant.config.assign import Layer, assign
@@ -182,7 +183,7 @@ def _check_same(tensors: Mapping[str, Tensor], table: str, head: str) -> None:
     first: Any = tensors[table]
     second: Any = tensors[head]
     floats = isinstance(first, np.ndarray) and isinstance(second, np.ndarray)
-    if floats and not np.array_equal(first, second):
+    if floats and not are_equal(tensors, table, head):
         raise ValueError(
             f"config.json ties {head} to {table}, but the checkpoint holds different values for "
             "them. Set tie_word_embeddings to false."

@@ -12,6 +12,7 @@ from jquant.ops import backends
 from jquant.ops.gather import gathered_matmul
 from jquant.ops.rounding import rotated, rounded, to_codes
 from jquant.ops.rules import Plan, planned_matmul
+from jquant.sharding.placement import fetched
 
 Product = Callable[[jax.Array, Plan], list[jax.Array]]
 
@@ -67,7 +68,7 @@ def _apply(
     plan: Plan,
 ) -> list[jax.Array]:
     how, inner = weights[0].spec.activations or Activations(), _widened(plan)
-    x = transformed(x, parts, how.hadamard)
+    x = transformed(fetched(x, axis=-1), parts, how.hadamard)
     if how.format is None:
         ys = product(x, inner)
     elif how.has_integer_product and inner.dtype == jnp.float32:

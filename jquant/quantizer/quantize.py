@@ -14,6 +14,7 @@ from jquant.array import QuantArray, float_dtype, is_packed
 from jquant.layout import LAYOUTS, PANEL
 from jquant.quantizer import double, foreign
 from jquant.quantizer.codes import encode, limits
+from jquant.quantizer.inputs import quantize_with_inputs
 from jquant.quantizer.scales import Tiles, choose_range
 from jquant.scheme import FOREIGN_METHODS, Scheme, grid_shape, stored, tile_sizes
 from jquant.spec import Spec, padding_for
@@ -57,10 +58,19 @@ def quantize(
         raise ValueError("Stochastic rounding needs a key: pass key=jax.random.key(0).")
     w = _as_weight(w, axis)
     transposed = axis % w.ndim == w.ndim - 1
+    if scheme.activations is not None:
+        return quantize_with_inputs(w, scheme, transposed, functools.partial(quantize, key=key))
     if scheme.method in FOREIGN_METHODS:
-        q = foreign.quantize(w, scheme, transposed)
-    else:
-        q = _quantize(w, key, scheme, transposed)
+        return _finished(foreign.quantize(w, scheme, transposed), w, scheme)
+    return _finished(_quantize(w, key, scheme, transposed), w, scheme)
+
+
+def quantize_weighted(w: jax.Array, scheme: Scheme, importance: jax.Array) -> QuantArray:
+    """Packs a matrix [in, out], given how much the error of each input counts."""
+    return _finished(_quantize(w, None, scheme, False, importance), w, scheme)
+
+
+def _finished(q: QuantArray, w: jax.Array, scheme: Scheme) -> QuantArray:
     if not isinstance(q.scale, jax.core.Tracer) and _has_nan(q.scale):
         _refuse_non_finite(np.asarray(w, np.float32))
     return double.shrink_scales(q, scheme) if scheme.double_quant else q
@@ -95,13 +105,19 @@ def _refuse_non_finite(w: np.ndarray) -> None:
 
 
 @functools.partial(jax.jit, static_argnames=("scheme", "transposed"))
-def _quantize(w: jax.Array, key: jax.Array | None, scheme: Scheme, transposed: bool) -> QuantArray:
+def _quantize(
+    w: jax.Array,
+    key: jax.Array | None,
+    scheme: Scheme,
+    transposed: bool,
+    importance: jax.Array | None = None,
+) -> QuantArray:
     if w.ndim > 2:
         keys = None if key is None else jax.random.split(key, len(w))
         return lax.map(lambda pair: _quantize(*pair, scheme, transposed), (w, keys))
     w = lax.stop_gradient(w)
     inputs, outputs = w.shape[::-1] if transposed else w.shape
-    spec = Spec(stored(scheme), w.dtype, transposed, padding_for(inputs, outputs))
+    spec = Spec(stored(scheme), w.dtype, transposed, (inputs, outputs))
     outer = _outer_scale(w, scheme) if scheme.row.two_level else None
     width, out_axis = _slab_width(scheme, inputs, outputs), 0 if transposed else 1
 
@@ -109,7 +125,7 @@ def _quantize(w: jax.Array, key: jax.Array | None, scheme: Scheme, transposed: b
         slab = lax.dynamic_slice_in_dim(w, start, width, out_axis).astype(jnp.float32)
         slab = slab if outer is None else slab / outer
         slab_key = None if key is None else jax.random.fold_in(key, start)
-        return _quantize_slab(slab.T if transposed else slab, scheme, slab_key)
+        return _quantize_slab(slab.T if transposed else slab, scheme, slab_key, importance)
 
     slabs = lax.map(lambda start: fit(start, width), jnp.arange(0, outputs - width + 1, width))
     parts = jax.tree.map(lambda part: part.swapaxes(0, 1).reshape(part.shape[1], -1), slabs)
@@ -132,12 +148,15 @@ def _slab_width(scheme: Scheme, inputs: int, outputs: int) -> int:
     return min(next((width for width in widths if outputs % width == 0), widths[0]), outputs)
 
 
-def _quantize_slab(w: jax.Array, scheme: Scheme, key: jax.Array | None) -> dict[str, jax.Array]:
+def _quantize_slab(
+    w: jax.Array, scheme: Scheme, key: jax.Array | None, importance: jax.Array | None
+) -> dict[str, jax.Array]:
     inputs, outputs = w.shape
     weights = _split_tiles(w, scheme, mode="edge")
     finite = jnp.isfinite(weights)
-    importance = _split_tiles(jnp.ones_like(w), scheme, mode="constant")
-    tiles = Tiles(jnp.where(finite, weights, 0), importance, scheme)
+    counts = jnp.ones_like(w) * (1 if importance is None else importance[:, None])
+    counts = _split_tiles(counts, scheme, mode="constant")
+    tiles = Tiles(jnp.where(finite, weights, 0), counts, scheme, measured=importance is not None)
     fit = choose_range(tiles)
 
     codes = _join_tiles(encode(tiles.positions(fit), scheme, key), scheme, inputs, outputs)

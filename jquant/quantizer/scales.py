@@ -54,11 +54,13 @@ class Tiles:
         weights: The tiles. Padding repeats a weight of its own tile.
         importance: How much each weight's error counts; zero for padding.
         scheme: The format, and the method.
+        measured: Whether the importance comes from data, and so needs no guess added to it.
     """
 
     weights: jax.Array
     importance: jax.Array | float
     scheme: Scheme
+    measured: bool = False
 
     def positions(self, fit: Range) -> jax.Array:
         """The weights in the units of the format's table."""
@@ -101,8 +103,10 @@ def _covering_range(low: jax.Array, high: jax.Array, scheme: Scheme) -> Range:
 def _search_symmetric(tiles: Tiles, low: jax.Array, high: jax.Array, textbook: Range) -> Range:
     peak = jnp.where(high >= -low, high, low)
     peak = jnp.abs(peak) if tiles.scheme.row.kind == "float" else peak
-    emphasis = jnp.abs(_ratio(tiles.weights, peak)) ** _SEARCHES[tiles.scheme.row.kind].emphasis
-    tiles = dataclasses.replace(tiles, importance=tiles.importance * emphasis)
+    if not tiles.measured:
+        sizes = jnp.abs(_ratio(tiles.weights, peak))
+        emphasis = sizes ** _SEARCHES[tiles.scheme.row.kind].emphasis
+        tiles = dataclasses.replace(tiles, importance=tiles.importance * emphasis)
 
     def attempt(target: jax.Array) -> tuple[jax.Array, Range]:
         scale = jnp.where(target == 0, textbook.scale, _storable(peak / target, tiles.scheme))
@@ -130,7 +134,9 @@ def _reach(tiles: Tiles) -> tuple[float, int]:
     """By how many steps the extremes may overshoot the table, and how many tries that takes."""
     doublings = max(math.log2(len(tiles.weights)) - 5, 0)
     search = _SEARCHES[tiles.scheme.row.kind]
-    return search.reach + 0.6 * doublings, search.tries + math.ceil(doublings)
+    # A few inputs then count for most, and more tries find a scale that suits them.
+    reach, tries = (1.0, 12) if tiles.measured else (search.reach, search.tries)
+    return reach + 0.6 * doublings, tries + math.ceil(doublings)
 
 
 def _refit_scale(tiles: Tiles, scale: jax.Array, unit: jax.Array) -> tuple[jax.Array, Range]:

@@ -36,16 +36,21 @@ def save(write: Callable[[Iterable[Any]], None], tensors: Iterator[Any], tree: A
     """Every process helps to gather the tensors of `tree`, the first writes them, and all wait."""
     if not spans_hosts(tree):
         return write(tensors)
-    with _noticing_loss():
-        error = None
-        try:
-            if jax.process_index() == 0:
-                write(tensors)
-        except (OSError, ValueError) as caught:
-            error = caught
-        collections.deque(tensors, 0)
-        if from_first(np.bool_(error is not None)):
-            raise error or OSError("Process 0 could not write the checkpoint; its error says why.")
+    error = None
+    try:
+        with _noticing_loss():
+            (write if jax.process_index() == 0 else _drain)(tensors)
+    except (OSError, ValueError) as caught:
+        if isinstance(caught, ConnectionError):
+            raise
+        error = caught
+    _drain(watched(tensors))
+    if from_first(np.bool_(error is not None)) or error:
+        raise error or OSError("Process 0 could not write the checkpoint; its error says why.")
+
+
+def _drain(tensors: Iterator[Any]) -> None:
+    collections.deque(tensors, 0)
 
 
 @contextmanager

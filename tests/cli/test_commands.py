@@ -6,22 +6,8 @@ import pytest
 
 import jquant
 from jquant.bench import products, timing
-from jquant.cli import common, main
 from tests.reference import normal
 from tests.tiny_models import save_tiny
-
-
-@pytest.fixture
-def run(capsys, monkeypatch):
-    monkeypatch.setattr(common, "_keep_compiled_programs", lambda: None)
-
-    def run(*args):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            main(list(map(str, args)))
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.mark.hub

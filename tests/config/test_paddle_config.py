@@ -39,6 +39,8 @@ FIELDS = {
 INT8 = {"weight_quantize_algo": "weight_only_int8"}
 NF4 = {"weight_quantize_algo": "nf4"}
 FP8 = {"quant_method": "fp8"}
+A8W8 = {"weight_quantize_algo": "a8w8"}
+STATIC = {"format": "int8", "scale": "abs_max"}
 
 
 def scheme(fields, name="fc", kind="linear"):
@@ -74,15 +76,15 @@ def test_queries():
     assert PaddleConfig().fp8_format == e4m3 | {"grad_output": "float8_e5m2"}
 
 
-@pytest.mark.parametrize("base", [INT8, NF4, FP8])
+@pytest.mark.parametrize("base", [INT8, NF4, FP8, A8W8])
 @pytest.mark.parametrize("name", FIELDS)
 def test_no_field_is_accepted_and_ignored(base, name):
     try:
-        outcome = scheme(base | {name: FIELDS[name][1]})
+        outcome = as_config(PaddleConfig(**base | {name: FIELDS[name][1]}))
     except ValueError as error:
         outcome = str(error)
         assert name in outcome or str(FIELDS[name][1]) in outcome
-    assert outcome != scheme(base)
+    assert outcome != as_config(PaddleConfig(**base))
 
 
 @pytest.mark.parametrize(
@@ -99,6 +101,43 @@ def test_no_field_is_accepted_and_ignored(base, name):
 def test_schemes(fields, want):
     assert str(scheme(fields)) == want
     assert scheme(fields, kind="embedding") is None
+
+
+@pytest.mark.parametrize(
+    ("fields", "weights", "activations", "cache"),
+    [
+        (A8W8, "int8-channel", STATIC, None),
+        ({"quant_type": "a8w8", "act_quant_method": "avg"}, "int8-channel", STATIC | {"scale": "avg"}, None),
+        (A8W8 | {"quant_type": "a8w8c8", "quant_round_type": 1}, "int8-channel", *[STATIC | {"rounding": "ties-away"}] * 2),
+        ({"quant_type": "a8w8_fp8"}, "fp8-tensor", STATIC | {"format": "fp8"}, None),
+        ({"quant_type": "a8w8c8_fp8"}, "fp8-tensor", STATIC | {"format": "fp8"}, STATIC),
+        (
+            {"weight_quantize_algo": "llm.int8", "llm_int8_threshold": 4},
+            "int8-channel",
+            {"format": "int8", "rounding": "ties-away", "threshold": 4},
+            None,
+        ),
+        (INT8 | {"smooth": True}, "int8-channel", {"smooth": 0.5, "only_after_norms": True}, None),
+        (
+            A8W8 | {"shift": True, "shift_smooth_all_linears": True, "apply_hadamard": True},
+            "int8-channel",
+            STATIC | {"shift": True, "hadamard": 32},
+            None,
+        ),
+        (
+            FP8 | {"activation_scheme": "dynamic", "weight_block_size": [64, 128]},
+            "fp8-b128x64",
+            {"format": "fp8", "group": 128},
+            None,
+        ),
+    ],
+)
+def test_activations_are_those_of_a_native_rule(fields, weights, activations, cache):
+    rule = {"match": "*", "scheme": weights, "method": "paddle", "activations": activations}
+    native = as_config({"rules": [rule], "kv_cache": cache})
+    assert as_config(json.dumps(native.to_dict())) == native
+    for config in as_config(fields), as_config(PaddleConfig(**fields)):
+        assert (config.scheme_for("fc"), config._kv_cache) == (native.scheme_for("fc"), native._kv_cache)
 
 
 def test_patterns_fit_whole_names_and_the_last_algorithm_wins():
@@ -120,6 +159,8 @@ def test_patterns_fit_whole_names_and_the_last_algorithm_wins():
         (NF4 | {"qlora_weight_blocksize": 96}, "must be 64, 128"),
         (INT8 | {"weight_quant_method": "abs_max", "group_size": 64}, "group_size=64 would have"),
         (FP8 | {"weight_block_size": [128]}, r"\[rows, columns\]"),
+        (A8W8 | {"quant_round_type": 2}, r"one of \[0, 1\]"),
+        ({"weight_quantize_algo": "llm.int8", "llm_int8_threshold": 0}, "every feature an outlier"),
         ({}, "quantizes nothing"),
     ],
 )

@@ -66,7 +66,7 @@ def test_odd_inputs():
 
 
 def test_the_int8_kernel_takes_the_codes_as_they_are(each_instruction_set):
-    """Only one block of 32 has a code of 127, so a kernel that rounded again would change the rest."""
+    """Only one block of 32 has a code of 127, so rounding again would change the rest."""
     rng = np.random.default_rng(0)
     x, w = rng.integers(-50, 50, X.shape), rng.integers(-127, 128, W.shape)
     x[..., 0] = w[0] = 127

@@ -1,0 +1,97 @@
+"""The speed of W8A8 products and of attention over an 8-bit cache, as ratios to float.
+
+python benchmarks/activations_speed.py
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jquant
+from jquant.activations import Activations
+from jquant.models.attention import View, attend
+from jquant.models.cache import Rounded, extend
+from jquant.models.parts import Settings
+
+RANDOM = np.random.default_rng(0)
+LAYERS = 8
+
+
+def normal(*shape: int) -> jax.Array:
+    return jnp.asarray(RANDOM.standard_normal(shape, np.float32))
+
+
+def compare(title: str, runs: dict[str, Callable[[], Any]], turns: int) -> None:
+    """Takes the runs in turn. The first is the baseline."""
+
+    def seconds(run: Callable[[], Any]) -> float:
+        start = time.perf_counter()
+        jax.block_until_ready(run())
+        return time.perf_counter() - start
+
+    times = np.median([list(map(seconds, runs.values())) for _ in range(turns + 1)][1:], axis=0)
+    ratios = [f"{name} {times[0] / each:.2f}x" for name, each in zip(runs, times, strict=True)]
+    print(f"{title}: {times[0] * 1e3:.2f} ms;", ", ".join(ratios), flush=True)
+
+
+def products(side: int = 2048) -> None:
+    w, product = normal(side, side), jax.jit(lambda x, w: x @ w)
+    weights: dict[str, Any] = {"float32": w}
+    for name, activations in {
+        "W8A8": "int8",
+        "W8A8 rotated": {"format": "int8", "hadamard": 64},
+        "llm.int8": {"format": "int8", "threshold": 6},
+    }.items():
+        rule = {"match": "*", "scheme": "int8-channel", "method": "paddle", "activations": activations}
+        weights[name] = jquant.quantize_tree({"kernel": w}, {"rules": [rule]})["kernel"]
+    for x in normal(1, side), normal(64, side), normal(512, side):
+        runs = {name: lambda x=x, w=w: product(x, w) for name, w in weights.items()}
+        compare(f"{len(x)} x {side} x {side}", runs, 20)
+
+
+def attention(slots: int, heads: int, kv_heads: int, depth: int) -> None:
+    """One token's step through several layers, which includes rounding and storing it."""
+    view = View(jnp.ones((1, 1, slots), bool), jnp.int32(slots - 1))
+    settings = Settings(np.dtype(np.float32), "fast", "auto")
+    query, new, old = normal(1, 1, heads, depth), normal(1, 1, kv_heads, depth), normal(1, kv_heads, slots, depth)
+
+    def step(layers: list) -> tuple:
+        mixed, updated = 0 * query, []
+        for layer in layers:
+            fresh = new + mixed[:, :, :kv_heads]
+            mixed, layer = attend(query, fresh, -fresh, view, layer, settings)
+            mixed = mixed.reshape(query.shape)
+            updated.append(layer)
+        return mixed, updated
+
+    def runner(dtype: Any, format: str | None = None) -> Callable[[], Any]:
+        blank: Any = jnp.zeros(old.shape, dtype)
+        blank = Rounded(Activations(format), blank, old[..., :1]) if format else blank
+        held = extend(blank, old, jnp.int32(0))
+        layers = jax.tree.map(jnp.copy, [(held, held)] * LAYERS)
+        compiled = jax.jit(step, donate_argnums=0)
+
+        def run() -> jax.Array:
+            mixed, layers[:] = compiled(layers)
+            return mixed
+
+        return run
+
+    runs = {
+        "float16": runner(jnp.float16),
+        "float32": runner(jnp.float32),
+        "int8": runner(jnp.int8, "int8"),
+        "fp8": runner(jnp.float8_e4m3fn, "fp8"),
+    }
+    compare(f"{slots} slots, {heads} heads on {kv_heads} of {depth}", runs, 60)
+
+
+if __name__ == "__main__":
+    products()
+    attention(512, 9, 3, 64)
+    attention(4096, 9, 3, 64)
+    attention(4096, 32, 8, 128)

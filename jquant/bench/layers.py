@@ -1,0 +1,62 @@
+"""How error builds up through a quantized language model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+
+from jquant import trees
+from jquant.array import is_packed
+from jquant.calibration.language import float_logits
+from jquant.calibration.program import Weight, program_of
+from jquant.calibration.walk import Stream, walk
+from jquant.config.rules import canonical
+from jquant.contraction import View
+from jquant.models.language_model import LanguageModel
+from jquant.ops.decode import dequantize
+
+
+def errors_by_layer(
+    reference: LanguageModel, lm: LanguageModel, ids: np.ndarray
+) -> dict[str, float]:
+    """The relative error of each of the blocks' linear outputs, from all the weights before it.
+
+    It is the median over the tokens, as a few tokens' outputs dwarf the rest.
+    """
+    pairs = zip(_outputs(reference, ids), _outputs(lm, ids), strict=True)
+    return {name: float(_error(ours, theirs)) for (name, theirs), (_, ours) in pairs}
+
+
+def _outputs(lm: LanguageModel, ids: np.ndarray) -> Iterator[tuple[str, jax.Array]]:
+    flat = traverse_util.flatten_dict(lm.params)
+    keys = [path for path in flat if path[-1] == "kernel" and len(path) > 2]
+    weights = [_weight(canonical(trees.layer_name(path)), flat[path]) for path in keys]
+
+    def model(arrays: list, ids: jax.Array) -> jax.Array:
+        params = traverse_util.unflatten_dict(flat | dict(zip(keys, arrays, strict=True)))
+        return float_logits(lm._model, params, ids)
+
+    program = program_of(model, weights, ids[None])
+    stream = Stream.of_floats(program, [ids[None]], weights)
+    for products in walk(program, [stream]):
+        for product in products:
+            weight = weights[product.weight]
+            yield weight.name, stream.rows(product)[0][0] @ weight.matrix(0)
+
+
+def _weight(name: str, kernel: Any) -> Weight:
+    def read() -> jax.Array:
+        return dequantize(kernel) if is_packed(kernel) else kernel
+
+    like = jax.ShapeDtypeStruct(kernel.shape, jnp.float32)
+    return Weight(name, "linear", like, read, View(kernel.shape, (0, 1)))
+
+
+@jax.jit
+def _error(ours: jax.Array, theirs: jax.Array) -> jax.Array:
+    # Centred, since a shift may have moved a constant into a bias.
+    ours, theirs = (y - jnp.median(y, axis=0) for y in (ours, theirs))
+    return jnp.nanmedian(jnp.linalg.norm(ours - theirs, axis=1) / jnp.linalg.norm(theirs, axis=1))

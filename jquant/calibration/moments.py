@@ -1,0 +1,115 @@
+"""What a layer's inputs say about its errors."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Var
+
+from jquant.calibration.compensation import Curvature, curvature_of
+from jquant.calibration.program import Product
+from jquant.calibration.walk import Stream
+from jquant.quantizer.inputs import Inputs
+
+# A symmetric product is computed in strips of this many rows, above the diagonal only.
+_STRIP = 384
+
+_matmul = functools.partial(jnp.matmul, precision="highest")
+
+
+class Streams(NamedTuple):
+    """The float model, and the one whose layers so far are quantized."""
+
+    ideal: Stream
+    real: Stream
+
+
+class Moments:
+    """Of a product's inputs, in the space where its weight is quantized."""
+
+    def __init__(
+        self, streams: Streams, product: Product, inputs: Inputs | None, looked_up: bool
+    ) -> None:
+        self._looked_up = looked_up
+        self._streams, self._product, self._inputs = streams, product, inputs
+
+    @functools.cached_property
+    def curvature(self) -> Curvature:
+        return measure_curvature(self._real, self._looked_up)
+
+    def pull(self, w: jax.Array) -> jax.Array:
+        """How the real inputs correlate with what the outputs have lost: [in, out].
+
+        A layer that adds to a sum answers for all that the sum has lost.
+        """
+        if (residual := self._product.residual) is None or os.environ.get("NORES"):
+            return _matmul(self._drift, w)
+        ideal, real = (self._weighted(stream[residual]) for stream in self._streams)
+        lost = map(functools.partial(_lost_from_sum, w), self._lost(), ideal, real)
+        return _mean(_outer, self._real, lost)
+
+    @functools.cached_property
+    def _drift(self) -> jax.Array:
+        return _mean(_outer, self._real, self._lost())
+
+    @functools.cached_property
+    def _real(self) -> list[jax.Array]:
+        return list(self._rows(self._streams.real))
+
+    def _lost(self) -> Iterable[jax.Array]:
+        return map(jnp.subtract, self._rows(self._streams.ideal), self._real)
+
+    def _rows(self, stream: Stream) -> Iterable[jax.Array]:
+        rows = stream.rows(self._product)
+        return self._weighted(rows if self._inputs is None else map(self._inputs.map_inputs, rows))
+
+    def _weighted(self, batches: Iterable[jax.Array]) -> Iterable[jax.Array]:
+        if (residual := self._product.residual) is None or os.environ.get("NOW"):
+            return batches
+        return map(_tempered, batches, self._streams.ideal[residual])
+
+
+@jax.jit
+def _tempered(x: jax.Array, sums: jax.Array) -> jax.Array:
+    """Shrinks the rows in which the sum is unusually large.
+
+    A norm will divide their errors away. In a language model they would outweigh all others.
+    """
+    sizes = jnp.linalg.norm(sums.astype(jnp.float32), axis=-1).reshape(*x.shape[:-1], 1)
+    usual = jnp.median(sizes)
+    return x * jnp.where((sizes > usual) & (usual > 0), usual / sizes, 1)
+
+
+def measure_curvature(batches: Sequence[jax.Array], looked_up: bool = False) -> Curvature:
+    upper = _mean(_upper_square, batches)
+    rows = sum(x.size for x in batches) // len(upper)
+    return curvature_of(jnp.triu(upper) + jnp.triu(upper, 1).T, rows, looked_up)
+
+
+def _mean(term: Callable[..., jax.Array], first: Sequence[jax.Array], *rest: Iterable) -> jax.Array:
+    total: Any = 0.0
+    for arguments in zip(first, *rest, strict=True):
+        total = (total + term(*arguments)).block_until_ready()
+    return total / len(first)
+
+
+@jax.jit
+def _outer(left: jax.Array, right: jax.Array) -> jax.Array:
+    left, right = (x.reshape(-1, x.shape[-1]) for x in (left, right))
+    return _matmul(left.T / len(left), right)
+
+
+@jax.jit
+def _upper_square(x: jax.Array) -> jax.Array:
+    starts = range(0, x.shape[-1], _STRIP)
+    strips = (_outer(x[..., start : start + _STRIP], x[..., start:]) for start in starts)
+    return jnp.vstack([jnp.pad(s, [(0, 0), (at, 0)]) for at, s in zip(starts, strips, strict=True)])
+
+
+@jax.jit
+def _lost_from_sum(w: jax.Array, lost: jax.Array, ideal: jax.Array, real: jax.Array) -> jax.Array:
+    own = _matmul(lost, w)
+    return own + (ideal.astype(jnp.float32) - real).reshape(own.shape)

@@ -1,0 +1,142 @@
+"""QLoRA: low-rank adapters over frozen packed weights."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jquant.activations import Activations
+from jquant.array import QuantArray, input_parts, is_packed, matrix_size, with_spec
+from jquant.config.rules import Rule, canonical
+from jquant.config.values import positive
+from jquant.errors import naming, suggest
+from jquant.ops.decode import dequantize
+from jquant.quantizer.inputs import Inputs
+from jquant.quantizer.quantize import quantize
+from jquant.scheme import Scheme
+from jquant.training import named
+
+Adapters = Mapping[str, Mapping[str, jax.Array]]
+Model = TypeVar("Model")
+
+
+def init_adapters(
+    model: Any, key: jax.Array, rank: int = 8, match: str | Sequence[str] = "*"
+) -> dict[str, dict[str, jax.Array]]:
+    """Adapters that change nothing yet: `{layer: {"down": [in, rank], "up": [rank, out]}}`.
+
+    They are a plain tree, for `jax.grad`, optax and `jquant.save`.
+
+    Args:
+        model: An NNX model, or a tree of parameters, with packed weights.
+        match: Globs over layer names, as in a config. `"*"` leaves embeddings out.
+    """
+    rank, weights = positive("rank", rank), _weights(model)
+    patterns = [match] if isinstance(match, str) else match
+    chosen = {layer for pattern in patterns for layer in _matching(Rule(pattern, None), weights)}
+    if not chosen:
+        raise ValueError("`match` is empty. Give patterns, such as '*.q_proj'.")
+    return {
+        layer: _initial(weights[layer][1], rank, jax.random.fold_in(key, index))
+        for index, layer in enumerate(sorted(chosen))
+    }
+
+
+def with_adapters(model: Model, adapters: Adapters, scale: float = 1.0) -> Model:
+    """The model or tree, in which each adapted weight acts as `weight + scale * down @ up`.
+
+    Nothing is decoded or copied, so call it inside the loss. PEFT's `scale` is alpha / rank.
+    """
+    return _changed(model, adapters, scale, lambda q: q)
+
+
+def merge_adapters(
+    model: Model, adapters: Adapters, scale: float = 1.0, *, scheme: str | Scheme | None = None
+) -> Model:
+    """As `with_adapters`, with each sum packed anew: by `scheme`, or else as its weight was.
+
+    That rounds the sum, so a scheme with more bits keeps more of what was learnt.
+    """
+    scheme = None if scheme is None else Scheme.parse(scheme)
+    return _changed(model, adapters, scale, lambda q: _merged(q, scheme or q.scheme))
+
+
+def _weights(model: Any) -> dict[str, tuple[str, QuantArray]]:
+    """Each layer's packed weight, and the name of its leaf."""
+    weights = {
+        canonical(name.removesuffix(".kernel").removesuffix(".embedding")): (name, leaf)
+        for name, leaf in named.leaves(model).items()
+        if is_packed(leaf)
+    }
+    if not weights:
+        raise ValueError(
+            f"The {type(model).__name__} has no packed weight to adapt. Quantize it first; for a "
+            "language model, pass its `params`."
+        )
+    return weights
+
+
+def _matching(rule: Rule, weights: Mapping[str, tuple[str, QuantArray]]) -> list[str]:
+    layers = [
+        layer
+        for layer, (leaf, _) in weights.items()
+        if rule.matches(layer) and not (rule.is_catch_all and leaf.endswith("embedding"))
+    ]
+    if not layers:
+        raise ValueError(f"{rule.match!r} matches no packed layer.{suggest(rule.match, weights)}")
+    return layers
+
+
+def _initial(q: QuantArray, rank: int, key: jax.Array) -> dict[str, jax.Array]:
+    stack, (inputs, outputs) = q.shape[:-2], matrix_size(q)
+    down = jax.random.uniform(key, (*stack, inputs, rank), jnp.float32, -1, 1) / inputs**0.5
+    return {"down": down, "up": jnp.zeros((*stack, rank, outputs), jnp.float32)}
+
+
+def _changed(
+    model: Any, adapters: Adapters, scale: float, finish: Callable[[QuantArray], QuantArray]
+) -> Any:
+    if isinstance(model, nnx.Module):
+        definition, state = nnx.split(model)
+        return nnx.merge(definition, _changed(state, adapters, scale, finish), copy=True)
+    weights, new = _weights(model), {}
+    for layer, adapter in adapters.items():
+        if layer not in weights:
+            raise ValueError(f"The model has no packed layer {layer!r}.{suggest(layer, weights)}")
+        name, q = weights[layer]
+        with naming(layer):
+            new[name] = finish(_adapted(q, adapter, scale))
+    return named.replace(model, new)
+
+
+def _adapted(q: QuantArray, adapter: Any, scale: float) -> QuantArray:
+    if q.adapter is not None:
+        raise ValueError("it has an adapter already. Start from the frozen model, or merge first.")
+    shapes, stack, (inputs, outputs) = (
+        jax.tree.map(jnp.shape, adapter),
+        q.shape[:-2],
+        matrix_size(q),
+    )
+    rank = shapes.get("down", ())[-1:] if isinstance(shapes, dict) else ()
+    wanted = {"down": (*stack, inputs, *rank), "up": (*stack, *rank, outputs)}
+    if shapes != wanted:
+        raise ValueError(f"its adapter has the shapes {shapes}, but {q!r} needs {wanted}.")
+    return dataclasses.replace(q, adapter=(adapter["down"], scale * adapter["up"]))
+
+
+@functools.partial(jax.jit, static_argnames="scheme")
+def _merged(q: QuantArray, scheme: Scheme) -> QuantArray:
+    if q.ndim > 2:
+        return jax.lax.map(lambda member: _merged(member, scheme), q)
+    assert q.adapter is not None
+    parts = {name: part.ravel() for name, part in input_parts(q).items()}
+    if "output_shift" in parts:
+        parts["output_shift"] += parts["input_shift"] @ q.adapter[0] @ q.adapter[1]
+    inputs = Inputs(q.spec.activations or Activations(), parts)
+    w = dequantize(with_spec(q, transposed=False), jnp.float32)
+    merged = inputs.attach(quantize(inputs.map_weight(w), scheme))
+    return with_spec(merged, transposed=q.spec.transposed, dtype=q.dtype)

@@ -1,0 +1,79 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jquant
+from tests.reference import relative_error
+
+RNG = np.random.default_rng(0)
+MIXING = RNG.normal(size=(32, 32)) * np.geomspace(0.5, 0.02, 32)[:, None]
+*BATCHES, HELD_OUT = (RNG.normal(size=(5, 8, 32, 32)) @ MIXING).astype(np.float32)
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        return x + nn.MultiHeadAttention(2)(nn.LayerNorm()(x)), None
+
+
+class Scanned(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        blocks = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=2)
+        return nn.Dense(32)(blocks()(x, None)[0])
+
+
+def mlp():
+    rngs = nnx.Rngs(0)
+    return nnx.Sequential(nnx.Linear(32, 32, rngs=rngs), nnx.gelu, nnx.Linear(32, 32, rngs=rngs))
+
+
+def test_a_scanned_linen_model_gains_on_inputs_that_it_has_not_seen(capsys):
+    variables = jax.jit(Scanned().init)(jax.random.key(0), HELD_OUT)
+    module, plain = jquant.linen.quantize_model(Scanned(), variables, "int3", HELD_OUT)
+    _, fitted = jquant.linen.quantize_model(Scanned(), variables, "int3", calibrate=iter(BATCHES))
+    assert jax.tree.structure(fitted) == jax.tree.structure(plain)
+    expected, apply = jax.jit(Scanned().apply)(variables, HELD_OUT), jax.jit(module.apply)
+    errors = [relative_error(apply(each, HELD_OUT), expected) for each in (fitted, plain)]
+    assert errors[0] < errors[1] / 2
+    assert "Calibrating" in capsys.readouterr().err
+
+
+def test_an_nnx_model_gains_too():
+    model = mlp()
+    fitted, plain = (jquant.nnx.quantize_model(model, "int3", calibrate=c) for c in (BATCHES, None))
+    errors = [relative_error(each(HELD_OUT), model(HELD_OUT)) for each in (fitted, plain)]
+    assert errors[0] < errors[1] / 2
+
+
+def test_a_layer_that_cannot_be_followed_is_rounded_with_a_warning():
+    class Branching(nnx.Module):
+        def __init__(self):
+            self.layer = nnx.Linear(32, 32, rngs=nnx.Rngs(0))
+
+        def __call__(self, x):
+            return jax.lax.cond(x.sum() > 0, lambda: self.layer(x), lambda: x)
+
+    with pytest.warns(UserWarning, match="layer: rounded without calibration"):
+        fitted = jquant.nnx.quantize_model(Branching(), "int3", calibrate=BATCHES)
+    plain = jquant.nnx.quantize_model(Branching(), "int3")
+    np.testing.assert_array_equal(fitted.layer(HELD_OUT), plain.layer(HELD_OUT))
+
+
+@pytest.mark.parametrize(
+    ("batches", "message"),
+    [
+        ([], "holds no batch"),
+        (HELD_OUT, "a list of batches"),
+        ([HELD_OUT, HELD_OUT[:2]], "batch 1 .* one shape"),
+        ([HELD_OUT, HELD_OUT * jnp.nan], r"layers\.0: in batch 1, .* NaN"),
+    ],
+)
+def test_bad_batches_are_refused(batches, message):
+    model = mlp()
+    with pytest.raises(ValueError, match=message):
+        jquant.nnx.quantize_model(model, "int3", calibrate=batches, donate=True)
+    assert np.isfinite(model(HELD_OUT)).all()
