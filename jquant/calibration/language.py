@@ -43,17 +43,17 @@ class FloatModel:
         self, model: Architecture, tensors: Checkpoint, schemes: Mapping[str, Scheme | None]
     ) -> None:
         self._model, slots = model, slots_of(model)
-        self._readers = weights._readers(model, slots, tensors)
+        self._readers = weights.readers_of(model, slots, tensors)
         self.others: dict[tuple[str, ...], Any] = {}
         self.weights, self.schemes, self._keys = [], [], []
         for slot in slots:
-            scheme = schemes.get(weights._layer(slot)) if slot.role in weights._KINDS else None
+            scheme = schemes.get(weights.layer_of(slot)) if slot.role in weights.KINDS else None
             if scheme is not None and isinstance(self._readers[slot.name](), np.ndarray):
                 self.weights.append(self._weight(slot))
                 self.schemes.append(scheme)
-                self._keys.append(weights._keys(slot))
+                self._keys.append(weights.keys_of(slot))
             else:
-                self.others[weights._keys(slot)] = self._read(slot, scheme)
+                self.others[weights.keys_of(slot)] = self._read(slot, scheme)
 
     def __call__(self, arrays: Sequence[jax.Array], ids: jax.Array) -> jax.Array:
         return float_logits(self._model, self.params(arrays), ids)
@@ -65,13 +65,13 @@ class FloatModel:
 
     def _weight(self, slot: Slot) -> Weight:
         shape = slot.shape[::-1] if slot.role == "linear" else slot.shape
-        kind, like = weights._KINDS[slot.role], jax.ShapeDtypeStruct(shape, _FLOAT32)
+        kind, like = weights.KINDS[slot.role], jax.ShapeDtypeStruct(shape, _FLOAT32)
         view = View(shape, (0, 1), -1 if kind == "embedding" else -2)
         read = functools.partial(self._read, slot, None)
-        return Weight(weights._layer(slot), kind, like, read, view)
+        return Weight(weights.layer_of(slot), kind, like, read, view)
 
     def _read(self, slot: Slot, scheme: Scheme | None) -> Any:
-        param = weights._to_param(slot, self._readers[slot.name](), scheme)
+        param = weights.to_param(slot, self._readers[slot.name](), scheme)
         return (jnp.asarray(param) if isinstance(param, np.ndarray) else param).astype(_FLOAT32)
 
 

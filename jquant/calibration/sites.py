@@ -11,7 +11,7 @@ from jquant.calibration.fitting import calibrate
 from jquant.calibration.program import Weight
 from jquant.config.config import ConfigLike, as_config
 from jquant.progress import showing_progress
-from jquant.quantizer.tree import Site, _schemes
+from jquant.quantizer.tree import Site, schemes_of
 
 # Applies the model to a tuple of arguments, with an array in place of each of some sites' weights.
 Model = Callable[[dict[Hashable, jax.Array], tuple], Any]
@@ -28,7 +28,7 @@ def calibrate_sites(
     """As `pack_sites`. The model's arrays are keyed by the sites' identities."""
     if config is None:
         raise ValueError("Calibration needs a config to quantize by, such as 'nf4'.")
-    todo = [pair for pair in _schemes(sites, as_config(config)) if not is_packed(pair[0].weight)]
+    todo = [pair for pair in schemes_of(sites, as_config(config)) if not is_packed(pair[0].weight)]
     identities = [site.identity for site, _ in todo]
 
     def apply(arrays: list, batch: tuple) -> Any:

@@ -68,7 +68,7 @@ class Offload:
 
         def to_param(slot: Slot, tensor: Tensor) -> Any:
             only_looked_up = slot.role == "embedding" and not model.tied
-            return weights._cast(weights._to_param(slot, tensor, None), dtype, only_looked_up)
+            return weights._cast(weights.to_param(slot, tensor, None), dtype, only_looked_up)
 
         modules = []
         with SlabReader(model, tensors, schemes, progress) as reader:
@@ -79,7 +79,7 @@ class Offload:
 
     def _shelve(self, keys: Keys, slots: list[Slot], reader: SlabReader, to: ToParam) -> _Module:
         def put(pairs: Iterable[tuple[Slot, Tensor]]) -> Parcel:
-            flat = {weights._keys(slot)[len(keys) :]: to(slot, tensor) for slot, tensor in pairs}
+            flat = {weights.keys_of(slot)[len(keys) :]: to(slot, tensor) for slot, tensor in pairs}
             params = traverse_util.unflatten_dict(flat)
             shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), params)
             number = self._shelf.put(list(map(np.asarray, jax.tree.leaves(params))))
@@ -141,7 +141,7 @@ def _by_module(slots: Sequence[Slot]) -> dict[Keys, list[Slot]]:
     """Blocks come first, as one is quick to read and tells if the budget is too small."""
     modules = defaultdict(list)
     for slot in slots:
-        modules[weights._keys(slot)[:-1][:2]].append(slot)
+        modules[weights.keys_of(slot)[:-1][:2]].append(slot)
     return dict(sorted(modules.items(), key=lambda item: not _is_block(item[0])))
 
 

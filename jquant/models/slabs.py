@@ -40,7 +40,7 @@ class SlabReader:
         progress: Progress | None,
     ) -> None:
         self.slots = slots_of(model)
-        self._readers = weights._readers(model, self.slots, mapped(tensors))
+        self._readers = weights.readers_of(model, self.slots, mapped(tensors))
         self._schemes = schemes
         self._progress, self._total = progress, sum(math.prod(slot.shape) for slot in self.slots)
         # A tensor's thread waits for those of its slabs, so they cannot share a pool.
@@ -56,7 +56,7 @@ class SlabReader:
         self._tensors.shutdown()
 
     def scheme(self, slot: Slot) -> Scheme | None:
-        return self._schemes.get(weights._layer(slot)) if slot.role in weights._KINDS else None
+        return self._schemes.get(weights.layer_of(slot)) if slot.role in weights.KINDS else None
 
     def each(self, slots: Iterable[Slot]) -> Iterator[Tensor]:
         return self._tensors.map(self.tensor, slots)
@@ -83,7 +83,7 @@ class SlabReader:
 
     def report(self, slot: Slot) -> None:
         if self._progress is not None:
-            self._progress(weights._layer(slot), math.prod(slot.shape), self._total)
+            self._progress(weights.layer_of(slot), math.prod(slot.shape), self._total)
 
     def _in_slabs(self, slot: Slot, scheme: Scheme, read: Callable[[], Tensor]) -> PlainTensor:
         def slab(rows: tuple[int, int]) -> PlainTensor:
@@ -121,7 +121,7 @@ def _constant(tensor: Tensor) -> Callable[[], Tensor]:
 
 
 def _quantized(slot: Slot, tensor: Tensor, scheme: Scheme) -> PlainTensor:
-    param = weights._to_param(slot, tensor, scheme)
+    param = weights.to_param(slot, tensor, scheme)
     return to_plain(param.T if slot.role == "linear" else param)
 
 

@@ -31,7 +31,7 @@ from jquant.sharding import cuts, reading
 from jquant.spec import FLOAT_DTYPES
 from jquant.storage import to_tensor
 
-_KINDS = {"linear": "linear", "conv1d": "linear", "embedding": "embedding"}
+KINDS = {"linear": "linear", "conv1d": "linear", "embedding": "embedding"}
 _LEAVES = {"linear": "kernel", "conv1d": "kernel"}
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 # Masks and frequencies that older versions of transformers saved.
@@ -42,7 +42,7 @@ def plan(model: Architecture, config: QuantConfig) -> dict[str, Scheme | None]:
     """The scheme of each layer."""
     if not config._rules:
         return {}
-    layers = [Layer(_layer(s), _KINDS[s.role]) for s in slots_of(model) if s.role in _KINDS]
+    layers = [Layer(layer_of(s), KINDS[s.role]) for s in slots_of(model) if s.role in KINDS]
     if model.tied:
         layers.append(Layer(HEAD, "linear", tied_to=table_name(model)))
     return assign(sparing_head(config, table_name(model) if model.tied else HEAD), layers)
@@ -58,22 +58,22 @@ def read_params(
 ) -> dict[str, Any]:
     """Reads and quantizes a few tensors at a time, so the float model is never whole in memory."""
     slots = slots_of(model)
-    readers = _readers(model, slots, tensors)
+    readers = readers_of(model, slots, tensors)
     total, arena = sum(int(np.prod(slot.shape)) for slot in slots), Arena()
 
     def read(slot: Slot) -> Any:
-        scheme = schemes.get(_layer(slot)) if slot.role in _KINDS else None
+        scheme = schemes.get(layer_of(slot)) if slot.role in KINDS else None
         only_looked_up = slot.role == "embedding" and not model.tied
         if split is None:
-            param = _cast(_to_param(slot, readers[slot.name](), scheme), dtype, only_looked_up)
+            param = _cast(to_param(slot, readers[slot.name](), scheme), dtype, only_looked_up)
             param = jax.tree.map(arena.place, param)
         else:
             source = _to_source(slot, _source(model, slot, tensors, readers), scheme)
             source = source.then(lambda box: _converted(box, dtype, only_looked_up))
-            each = split.cuts(_keys(slot)) or list(map(cuts.whole, slot.shape))
+            each = split.cuts(keys_of(slot)) or list(map(cuts.whole, slot.shape))
             param = reading.read_cut(source, split.mesh, each)
         if progress is not None:
-            progress(_layer(slot), int(np.prod(slot.shape)), total)
+            progress(layer_of(slot), int(np.prod(slot.shape)), total)
         return param
 
     with ThreadPoolExecutor(min(library.thread_count(), 4)) as threads:
@@ -86,20 +86,20 @@ def state_dict(
 ) -> Iterator[tuple[str, Tensor]]:
     flat = traverse_util.flatten_dict(params)
     for slot in slots_of(model):
-        param = flat[_keys(slot)] if split is None else split.whole(_keys(slot), flat[_keys(slot)])
+        param = flat[keys_of(slot)] if split is None else split.whole(keys_of(slot), flat[keys_of(slot)])
         yield slot.name, to_tensor(slot.name, param.T if slot.role == "linear" else param)
 
 
-def _layer(slot: Slot) -> str:
+def layer_of(slot: Slot) -> str:
     return slot.name.rpartition(".")[0]
 
 
-def _keys(slot: Slot) -> tuple[str, ...]:
-    modules = re.sub(r"\.(\d+)(?=\.)", r"_\1", _layer(slot)).split(".")
+def keys_of(slot: Slot) -> tuple[str, ...]:
+    modules = re.sub(r"\.(\d+)(?=\.)", r"_\1", layer_of(slot)).split(".")
     return *modules, _LEAVES.get(slot.role, slot.role)
 
 
-def _to_param(slot: Slot, tensor: Tensor, scheme: Scheme | None) -> Any:
+def to_param(slot: Slot, tensor: Tensor, scheme: Scheme | None) -> Any:
     with naming(slot.name):
         weight = from_plain(tensor) if isinstance(tensor, PlainTensor) else tensor
         _check(slot, weight)
@@ -151,7 +151,7 @@ def _check(slot: Slot, weight: Any) -> None:
         raise ValueError(f"the checkpoint has {weight.dtype}, where a float weight should be.")
 
 
-def _readers(
+def readers_of(
     model: Architecture, slots: Sequence[Slot], tensors: Mapping[str, Tensor]
 ) -> dict[str, Callable[[], Tensor]]:
     """How to read each slot. Every slot must be found, and every tensor used."""
