@@ -77,7 +77,7 @@ def read_params(
         return param
 
     with ThreadPoolExecutor(min(library.thread_count(), 4)) as threads:
-        params = dict(zip(map(_keys, slots), threads.map(read, slots), strict=True))
+        params = dict(zip(map(keys_of, slots), threads.map(read, slots), strict=True))
     return traverse_util.unflatten_dict(params)
 
 
