@@ -46,7 +46,12 @@ def products(side: int = 2048) -> None:
         "W8A8 rotated": {"format": "int8", "hadamard": 64},
         "llm.int8": {"format": "int8", "threshold": 6},
     }.items():
-        rule = {"match": "*", "scheme": "int8-channel", "method": "paddle", "activations": activations}
+        rule = {
+            "match": "*",
+            "scheme": "int8-channel",
+            "method": "paddle",
+            "activations": activations,
+        }
         weights[name] = jquant.quantize_tree({"kernel": w}, {"rules": [rule]})["kernel"]
     for x in normal(1, side), normal(64, side), normal(512, side):
         runs = {name: lambda x=x, w=w: product(x, w) for name, w in weights.items()}
@@ -57,7 +62,11 @@ def attention(slots: int, heads: int, kv_heads: int, depth: int) -> None:
     """One token's step through several layers, which includes rounding and storing it."""
     view = View(jnp.ones((1, 1, slots), bool), jnp.int32(slots - 1))
     settings = Settings(np.dtype(np.float32), "fast", "auto")
-    query, new, old = normal(1, 1, heads, depth), normal(1, 1, kv_heads, depth), normal(1, kv_heads, slots, depth)
+    query, new, old = (
+        normal(1, 1, heads, depth),
+        normal(1, 1, kv_heads, depth),
+        normal(1, kv_heads, slots, depth),
+    )
 
     def step(layers: list) -> tuple:
         mixed, updated = 0 * query, []

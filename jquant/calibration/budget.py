@@ -87,11 +87,11 @@ def _room(matrices: Sequence[Weight], vectors: Sequence[jax.Array], bits: float)
     """The bytes that the matrices may take."""
     count = sum(each.like.size for each in matrices) + sum(each.size for each in vectors)
     taken = sum(each.nbytes for each in vectors)
-    least = 8 * (_sizes(matrices)[:, 0].sum() + taken) / count
+    least = math.ceil(800 * (_sizes(matrices)[:, 0].sum() + taken) / count) / 100
     if not least <= bits < math.inf:
         raise ValueError(
-            f"{bits:g} bits a weight cannot be met. Give a number from {math.ceil(least * 100) / 100} "
-            "up, which is the least that this model takes with its scales."
+            f"{bits:g} bits a weight cannot be met. Give a number from {least} up, which is the "
+            "least that this model takes with its scales."
         )
     return bits * count / 8 - taken
 

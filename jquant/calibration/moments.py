@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Var
 
 from jquant.calibration.compensation import Curvature, curvature_of
 from jquant.calibration.program import Product

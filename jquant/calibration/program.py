@@ -132,8 +132,9 @@ def _without_moves(equations: Sequence[JaxprEqn], places: dict[Var, Places]) -> 
 
 def _runs(equations: Sequence[JaxprEqn], places: dict[Var, Places]) -> Iterator[list[JaxprEqn]]:
     """Each equation that reads a weight stands alone, between runs of those that do not."""
-    for reads, run in itertools.groupby(equations, lambda e: any(v in places for v in e.invars)):
-        yield from ([each] for each in run) if reads else [list(run)]
+    for reads, group in itertools.groupby(equations, lambda e: any(v in places for v in e.invars)):
+        run = list(group)
+        yield from ([each] for each in run) if reads else [run]
 
 
 class _Graph:

@@ -56,7 +56,7 @@ def _inline(closed: Any, args: Sequence[Var], flat: Trace) -> list[Var]:
 
 
 class Compiler:
-    """Compiles runs of equations. Those that are alike, as a model's blocks are, share a function."""
+    """Compiles runs of equations. Those that are alike, as a model's blocks are, share the code."""
 
     def __init__(self) -> None:
         self._functions: dict[Hashable, Callable[..., list[jax.Array]]] = {}

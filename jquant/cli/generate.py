@@ -26,6 +26,7 @@ from jquant.errors import printable
     "--precision", type=click.Choice(["fast", "exact"]), default="fast", show_default=True
 )
 @click.option("--dtype", type=click.Choice(["float32", "bfloat16", "float16"]))
+@click.option("--activations", is_flag=True, help="Round them as an imported checkpoint asks.")
 @click.option(
     "--memory-budget", metavar="SIZE", help="Keep this much of the weights, such as 2GB, in memory."
 )
@@ -41,6 +42,7 @@ def generate(
     chat: bool | None,
     precision: str,
     dtype: str | None,
+    activations: bool,
     memory_budget: str | None,
     offload: str | None,
     as_json: bool,
@@ -53,7 +55,7 @@ def generate(
 
     make_sampler(**sampling)  # A bad setting should not wait for the model.
     placement = dict(memory_budget=memory_budget, offload=offload)
-    lm = load(model, quant, dtype=dtype, precision=precision, **placement)
+    lm = load(model, quant, dtype=dtype, precision=precision, activations=activations, **placement)
     ids = lm._text.encode(prompt, chat)
     if context.get_parameter_source("max_new_tokens") is click.core.ParameterSource.DEFAULT:
         max_new_tokens = max(min(max_new_tokens, lm._model.context - len(ids)), 1)

@@ -42,7 +42,7 @@ def training_config(config: ConfigLike) -> QuantConfig:
 
 
 def recipe_for(config: QuantConfig, scheme: Scheme, kind: str = "linear") -> Recipe:
-    """The recipe of a layer that got `scheme` from `config`. Other dialects get Paddle's defaults."""
+    """The recipe of a layer that got `scheme` from `config`. The defaults are Paddle's."""
     scheme = scheme if kind == "linear" else dataclasses.replace(scheme, activations=None)
     _check_activations(scheme.activations or Activations())
     paddle = PaddleConfig(**{k: v for k, v in config.to_dict().items() if k in _FIELDS})

@@ -8,7 +8,9 @@ SMOOTH = scheme_of({"smooth": 0.75, "only_after_norms": True})
 
 
 def test_siblings_share_one_smoothing():
-    first, second, third = fit_inputs(list(SAMPLES), [W, 2 * W[::-1], W], [SMOOTH, SMOOTH, None], True)
+    first, second, third = fit_inputs(
+        list(SAMPLES), [W, 2 * W[::-1], W], [SMOOTH, SMOOTH, None], True
+    )
     rows = np.abs(np.hstack([W, 2 * W[::-1]])).max(1)
     want = np.abs(SAMPLES).max((0, 1, 2)) ** 0.75 / rows**0.25
     np.testing.assert_allclose(1 / first.parts["input_scale"], want, rtol=1e-5)

@@ -107,8 +107,17 @@ def test_schemes(fields, want):
     ("fields", "weights", "activations", "cache"),
     [
         (A8W8, "int8-channel", STATIC, None),
-        ({"quant_type": "a8w8", "act_quant_method": "avg"}, "int8-channel", STATIC | {"scale": "avg"}, None),
-        (A8W8 | {"quant_type": "a8w8c8", "quant_round_type": 1}, "int8-channel", *[STATIC | {"rounding": "ties-away"}] * 2),
+        (
+            {"quant_type": "a8w8", "act_quant_method": "avg"},
+            "int8-channel",
+            STATIC | {"scale": "avg"},
+            None,
+        ),
+        (
+            A8W8 | {"quant_type": "a8w8c8", "quant_round_type": 1},
+            "int8-channel",
+            *[STATIC | {"rounding": "ties-away"}] * 2,
+        ),
         ({"quant_type": "a8w8_fp8"}, "fp8-tensor", STATIC | {"format": "fp8"}, None),
         ({"quant_type": "a8w8c8_fp8"}, "fp8-tensor", STATIC | {"format": "fp8"}, STATIC),
         (
@@ -137,7 +146,10 @@ def test_activations_are_those_of_a_native_rule(fields, weights, activations, ca
     native = as_config({"rules": [rule], "kv_cache": cache})
     assert as_config(json.dumps(native.to_dict())) == native
     for config in as_config(fields), as_config(PaddleConfig(**fields)):
-        assert (config.scheme_for("fc"), config._kv_cache) == (native.scheme_for("fc"), native._kv_cache)
+        assert (config.scheme_for("fc"), config._kv_cache) == (
+            native.scheme_for("fc"),
+            native._kv_cache,
+        )
 
 
 def test_patterns_fit_whole_names_and_the_last_algorithm_wins():

@@ -17,13 +17,17 @@ K_PROJ = "model.layers.0.self_attn.k_proj"
 STATIC = dict(num_bits=8, strategy="tensor", dynamic=False)
 
 
-@pytest.mark.parametrize(("name", "share"), [("ct-fp8-dynamic", 1e-3), ("ct-w8a8-int", 0.5), ("bnb-int8", 0.9)])
+@pytest.mark.parametrize(
+    ("name", "share"), [("ct-fp8-dynamic", 1e-3), ("ct-w8a8-int", 0.5), ("bnb-int8", 0.9)]
+)
 def test_logits_come_near_the_writers_own(name, share):
     """Nearer than with float activations. bitsandbytes works in float16, which moves some codes."""
     expected = load_file(vector(name) / "expected.safetensors")
     model = torch_bridge.load_model(vector(name), activations=True, precision="exact")
     logits = model(torch.tensor(expected["input_ids"]).long()).logits.detach().numpy()
-    ours, floats = (np.abs(x - expected["logits_native"]).mean() for x in (logits, expected["logits"]))
+    ours, floats = (
+        np.abs(x - expected["logits_native"]).mean() for x in (logits, expected["logits"])
+    )
     assert ours < share * floats
 
 
@@ -33,7 +37,10 @@ def static_source(folder, inputs=STATIC, scale=0.02):
     groups["group_0"]["input_activations"] = inputs
     cache = STATIC | {"type": "float"}
     altered("ct-w4a16-asym", folder, config_groups=groups, kv_cache_scheme=cache)
-    tensors, config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
+    tensors, config = (
+        load_file(folder / "model.safetensors"),
+        json.loads((folder / "config.json").read_text()),
+    )
     layers = [key.removesuffix(".weight_packed") for key in tensors if key.endswith("_packed")]
     scales = {f"{layer}.input_scale": scale for layer in layers if scale}
     scales |= {"model.layers.0.self_attn.k_scale": 0.5, "model.layers.0.self_attn.v_scale": 0.25}
