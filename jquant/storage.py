@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jquant import trees
+from jquant import limits, trees
 from jquant.array import from_plain, is_packed, to_plain
 from jquant.checkpoint.plain import PlainTensor
 from jquant.checkpoint.reader import Checkpoint, Tensor
@@ -131,6 +131,8 @@ def _outline(node: Any, keys: trees.Keys, arrays: dict[int, tuple[str, Any]]) ->
     children = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
     if children and not children[0][0]:
         raise ValueError(f"Cannot save {trees.dotted(keys)!r}, a {type(node).__name__}.")
+    if len(keys) >= limits.TREE_DEPTH:
+        raise ValueError(f"Cannot save a tree that is over {limits.TREE_DEPTH} levels deep.")
     if len(children) == 1 and trees.is_box(children[0][0]):
         return _outline(children[0][1], keys, arrays)
     named = [(trees.plain_key(path[0]), child) for path, child in children]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
 import jquant
-from jquant.checkpoint.reader import CONFIG
+from jquant.checkpoint.reader import CONFIG, companions
 from jquant.checkpoint.writer import check_destination, write_checkpoint
 from jquant.config.config import as_config
 from jquant.textfiles import read_json
@@ -22,7 +22,7 @@ from torch_bridge.holder import Holder
 from torch_bridge.loading import architecture, from_source
 from torch_bridge.model import convert, quantize_model
 from torch_bridge.plugin import JQuantConfig, label, spare_head, untied_state
-from torch_bridge.sources import Source, companions
+from torch_bridge.sources import Source
 
 # Beside Flax's variables. Named config.json, it would have transformers fill a model at random.
 _TORCH_CONFIG = "torch_config.json"

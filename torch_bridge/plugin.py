@@ -5,7 +5,6 @@ usual. Each weight that arrives is swapped for a packed tensor, and the layers a
 """
 
 import contextlib
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -17,9 +16,9 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from jquant.activations import CacheRounding
-from jquant.checkpoint import shards
+from jquant.checkpoint import checksums, shards
+from jquant.checkpoint.header import metadata_for
 from jquant.checkpoint.reader import (
-    FORMAT_VERSION,
     QUANTIZATION_CONFIG,
     Checkpoint,
     check_quantization_config,
@@ -29,6 +28,7 @@ from jquant.config.config import ConfigLike, QuantConfig, as_config, sparing_hea
 from jquant.errors import naming
 from jquant.spec import PARTS
 from torch_bridge import model as conversion
+from torch_bridge.arrays import to_numpy
 from torch_bridge.cache import check_cache, rounding_of
 from torch_bridge.holder import is_marker, quantize
 from torch_bridge.ops import checked_options
@@ -130,8 +130,11 @@ class Quantizer(HfQuantizer):
 
     def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[dict, dict[str, str]]:
         label(model)
-        header = json.dumps({"format_version": FORMAT_VERSION}, separators=(",", ":"))
-        return untied_state(model), {"jquant": header}
+        state, unsaved = untied_state(model), model._keys_to_ignore_on_save or ()
+        arrays = ((name, to_numpy(t)) for name, t in state.items() if name not in unsaved)
+        # A checksum goes by its tensor's name, which transformers would change after this.
+        model._weight_conversions = []
+        return state, checksums.added(metadata_for(), arrays)
 
     def is_serializable(self) -> bool:
         return True

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from jquant.checkpoint.plain import PlainTensor
-from jquant.checkpoint.reader import COMPANIONS, CONFIG, Checkpoint, read_config
+from jquant.checkpoint.reader import CONFIG, Checkpoint, companions, read_config
 from jquant.errors import naming
 from jquant.models import hub
 from jquant.textfiles import read_json
@@ -68,10 +68,6 @@ class Source:
     def _open_pickles(self, folder: Path, pickles: list[Path]) -> None:
         self._tensors = {name: t for file in pickles for name, t in _unpickle(file).items()}
         self.config, self.files, self.is_tree = read_config(folder), companions(folder), False
-
-
-def companions(folder: Path) -> dict[str, bytes]:
-    return {name: (folder / name).read_bytes() for name in COMPANIONS if (folder / name).exists()}
 
 
 def _lacks_safetensors(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """Replaces a file or a folder whole, or not at all."""
 
 import ctypes
+import errno
 import os
 import shutil
 import sys
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 _CURRENT_FOLDER, _EXCHANGE = -100, 2
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -30,6 +32,11 @@ def replacing(target: Path) -> Iterator[Path]:
         _sync(target.parent)
         if inside:
             os.chdir(target)
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        cause = f"{os.strerror(error.errno)}. Free some space, or choose another disk"
+        raise OSError(f"Cannot write {target}: {cause}.") from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 

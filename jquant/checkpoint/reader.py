@@ -13,17 +13,17 @@ import numpy as np
 
 from jquant.activations import Activations, CacheRounding
 from jquant.checkpoint import shards
+from jquant.checkpoint.header import FORMAT_VERSION, check_fields, read_header
 from jquant.checkpoint.plain import PlainTensor, Readers, Tensor
-from jquant.errors import check_choice, naming
+from jquant.errors import naming
 from jquant.interop.gguf import container
 from jquant.interop.gguf.names import is_conv1d
 from jquant.interop.gguf.reader import GgufFile
 from jquant.interop.hf import reader as hf
 from jquant.interop.hf import rounding
 from jquant.spec import GRIDS
-from jquant.textfiles import parse_json, read_json
+from jquant.textfiles import read_bytes, read_json
 
-FORMAT_VERSION = 1
 CONFIG = "config.json"
 QUANTIZATION_CONFIG = {"quant_method": "jquant", "format_version": FORMAT_VERSION}
 # What a model's folder holds beside its config and weights.
@@ -100,8 +100,7 @@ class Checkpoint(Mapping[str, Tensor]):
         """The model's config.json and its tokenizer's files, by name."""
         with naming(self.path):
             files = self._gguf.tokenizer_files() if self._gguf else {}
-        beside = (self._folder / name for name in COMPANIONS)
-        files = files or {path.name: path.read_bytes() for path in beside if path.exists()}
+        files = files or companions(self._folder)
         return {CONFIG: json.dumps(self.config, indent=2).encode(), **files}
 
     def _adopt_roundings(self) -> None:
@@ -127,7 +126,7 @@ class Checkpoint(Mapping[str, Tensor]):
     def _open_safetensors(self) -> Readers:
         entries, metadata = shards.scan(hf.weights_in(self.path))
         with naming(self.path):
-            self.tree = _read_header(metadata.get("jquant"))
+            self.tree = read_header(metadata).get("tree")
         if self.tree is None or self.path.is_dir():
             self.config = read_config(self._folder)
         fields = self.config.get("quantization_config")
@@ -156,6 +155,10 @@ class Checkpoint(Mapping[str, Tensor]):
         return tensor.T
 
 
+def companions(folder: Path) -> dict[str, bytes]:
+    return {name: read_bytes(folder / name) for name in COMPANIONS if (folder / name).exists()}
+
+
 def gguf_file(path: Path) -> Path | None:
     """The GGUF file that holds a checkpoint, if one does. In a folder, safetensors come first."""
     if (path / shards.SINGLE).exists() or (path / shards.INDEX).exists():
@@ -174,7 +177,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 def check_quantization_config(fields: object) -> None:
     if isinstance(fields, dict) and fields.get("quant_method") == "jquant":
-        _check_fields(fields, [*QUANTIZATION_CONFIG, "activations", "kv_cache"])
+        check_fields(fields, [*QUANTIZATION_CONFIG, "activations", "kv_cache"])
         stored_cache(fields)
         layers = fields.get("activations", {})
         if not isinstance(layers, dict) or not all(isinstance(v, dict) for v in layers.values()):
@@ -201,25 +204,6 @@ def _native_readers(entries: Mapping[str, shards.Entry]) -> Readers:
         for name, entry in entries.items()
         if name not in taken
     }
-
-
-def _read_header(text: str | None) -> Any:
-    if text is None:
-        return None
-    header = parse_json(text)
-    _check_fields(header, ["format_version", "tree"])
-    return header.get("tree")
-
-
-def _check_fields(fields: dict[str, Any], known: list[str]) -> None:
-    version = fields.get("format_version")
-    if type(version) is not int or version != FORMAT_VERSION:
-        raise ValueError(
-            f"its format_version is {version!r}, but this jquant reads version {FORMAT_VERSION}. "
-            "Upgrade jquant."
-        )
-    for key in fields:
-        check_choice("field", key, known)
 
 
 def _parts_by_owner(entries: Mapping[str, shards.Entry]) -> dict[str, dict[str, shards.Entry]]:

@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -34,9 +34,9 @@ def workplace(target: Path, job: str) -> Iterator[Path]:
         shutil.rmtree(folder)
 
 
-def write(path: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+def write(path: Path, tensors: Iterable[tuple[str, Tensor]], files: Mapping[str, bytes]) -> None:
     with atomic.replacing(path) as draft:
-        write_shard(draft, tensors)
+        write_shard(draft, tensors, files)
 
 
 def is_written(path: Path) -> bool:

@@ -1,7 +1,9 @@
 """Safetensors files, alone or under an index, read one tensor at a time."""
 
 import json
+import math
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
@@ -12,6 +14,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from jquant import limits
+from jquant.checkpoint import checksums
+from jquant.errors import naming
 from jquant.textfiles import read_json
 
 SINGLE = "model.safetensors"
@@ -82,16 +87,23 @@ def scan(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
     return _scan_file(files[0])
 
 
+def is_file_name(name: str) -> bool:
+    return Path(name).name == name and name not in ("", "..")
+
+
 def _scan_index(folder: Path) -> tuple[dict[str, Entry], dict[str, str]]:
     homes = read_json(folder / INDEX).get("weight_map")
     if not isinstance(homes, dict) or not all(isinstance(file, str) for file in homes.values()):
         raise ValueError(f"{folder / INDEX} has no 'weight_map' from tensors to files.")
+    with naming(folder / INDEX):
+        limits.check(len(homes), limits.TENSORS, "tensors")
     shards: dict[str, dict[str, Entry]] = {}
     metadata: dict[str, str] = {}
     for file in sorted(set(homes.values())):
-        if Path(file).name != file or file in ("", ".."):
+        if not is_file_name(file):
             raise ValueError(f"{folder / INDEX} names {file!r}, which is outside its folder.")
-        shards[file], more = _scan_file(folder / file)
+        found, more = _scan_file(folder / file)
+        shards[file] = {name: entry for name, entry in found.items() if homes.get(name) == file}
         metadata |= more
     for name, file in homes.items():
         if name not in shards[file]:
@@ -102,18 +114,39 @@ def _scan_index(folder: Path) -> tuple[dict[str, Entry], dict[str, str]]:
 
 
 def _scan_file(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
-    _validate(path)
-    # The library's NumPy reader has no 8-bit floats, so the checked header is read here.
+    check_fetched(path)
+    with naming(path):
+        text = _header(path)
+        _validate(path)
+        # The library's NumPy reader has no 8-bit floats, so the checked header is read here.
+        header = json.loads(text)
+        metadata = header.pop("__metadata__", None) or {}
+        return {name: _entry(path, 8 + len(text), name, f) for name, f in header.items()}, metadata
+
+
+def _header(path: Path) -> bytes:
+    """Empty if its size runs past the file, which the library will refuse."""
     with open(path, "rb") as file:
-        size = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(size))
-    metadata, entries = header.pop("__metadata__", None) or {}, {}
-    for name, fields in header.items():
-        if fields["dtype"] not in _DTYPES:
-            raise ValueError(f"{path}: jquant cannot read {name!r}, of type {fields['dtype']}.")
-        dtype, start = np.dtype(_DTYPES[fields["dtype"]]), fields["data_offsets"][0]
-        entries[name] = Entry(path, 8 + size + start, dtype, tuple(fields["shape"]))
-    return entries, metadata
+        if (size := int.from_bytes(file.read(8), "little")) > path.stat().st_size:
+            return b""
+        limits.check(size, limits.HEADER_BYTES, "bytes of header")
+        text = file.read(size)
+    limits.check(text.count(b'"data_offsets"'), limits.TENSORS, "tensors")
+    return text
+
+
+def _entry(path: Path, data_start: int, name: str, fields: Any) -> Entry:
+    match fields:
+        case {"dtype": str(dtype), "shape": shape, "data_offsets": [start, _]} if dtype in _DTYPES:
+            check_shape(name, shape)
+            return Entry(path, data_start + start, np.dtype(_DTYPES[dtype]), tuple(shape))
+    raise ValueError(f"jquant cannot read the type of {name!r:.200}: {fields!r:.80}.")
+
+
+def check_shape(name: str, shape: Sequence[int]) -> None:
+    """The file's size bounds neither the number of axes, nor those beside an empty one."""
+    if len(shape) > limits.AXES or math.prod(filter(None, shape)) > 2**48:
+        raise ValueError(f"{name!r:.200} has the shape {shape!r:.80}, which no real tensor has.")
 
 
 def check_fetched(path: Path) -> None:
@@ -126,7 +159,6 @@ def check_fetched(path: Path) -> None:
 
 def _validate(path: Path) -> None:
     """Has the library check every size in the header against the file."""
-    check_fetched(path)
     try:
         with safetensors.safe_open(path, "numpy"):
             pass
@@ -169,10 +201,18 @@ def write_file(path: Path, arrays: Mapping[str, np.ndarray], metadata: dict[str,
     mode = path.stat().st_mode  # The library's own file would ignore the umask.
     try:
         contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-        safetensors.numpy.save_file(contiguous, path, metadata)
+        safetensors.numpy.save_file(contiguous, path, checksums.added(metadata, contiguous.items()))
     except safetensors.SafetensorError as error:
-        raise OSError(f"Cannot write the checkpoint in {path.parent.parent}: {error}") from None
+        raise _write_error(error) from None
     os.chmod(path, mode)
+    with naming("The checkpoint could not be read back"):
+        _header(path)
+
+
+def _write_error(error: safetensors.SafetensorError) -> OSError:
+    """The library gives the system's error only as text."""
+    code = re.search(r"os error (\d+)", str(error))
+    return OSError(int(code[1]), os.strerror(int(code[1]))) if code else OSError(str(error))
 
 
 def name_shards(folder: Path, shards: list[dict[str, int]]) -> None:

@@ -10,19 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from jquant import limits
 from jquant.checkpoint import atomic, shards
-from jquant.checkpoint.plain import PlainTensor
-from jquant.checkpoint.reader import (
-    COMPANIONS,
-    CONFIG,
-    FORMAT_VERSION,
-    MARKER,
-    QUANTIZATION_CONFIG,
-    Tensor,
-)
+from jquant.checkpoint.header import metadata_for
+from jquant.checkpoint.plain import PlainTensor, Tensor
+from jquant.checkpoint.reader import COMPANIONS, CONFIG, MARKER, QUANTIZATION_CONFIG
 from jquant.textfiles import read_json
 
 _TREE_CONFIG = {"quantization_config": QUANTIZATION_CONFIG}
+_TREE_FILES = {CONFIG: json.dumps(_TREE_CONFIG).encode()}
 
 
 def write_checkpoint(
@@ -45,16 +41,22 @@ def write_checkpoint(
         )
     with atomic.replacing(path) as draft:
         if files is None and path.suffix == ".safetensors" and not path.is_dir():
-            write_shard(draft, tensors, tree)
+            write_shard(draft, tensors, tree=tree)
             return
         draft.mkdir()
-        shards.write(draft, _groups(tensors), _metadata(tree))
+        shards.write(draft, _groups(tensors), metadata_for(tree, files or _TREE_FILES))
         _add_files(draft, files, old=path)
 
 
-def write_shard(path: Path, tensors: Iterable[tuple[str, Tensor]], tree: Any = None) -> None:
+def write_shard(
+    path: Path,
+    tensors: Iterable[tuple[str, Tensor]],
+    files: Mapping[str, bytes] | None = None,
+    tree: Any = None,
+) -> None:
+    """Of `files`, which will lie beside it, it keeps the checksums."""
     arrays = {name: array for group in _groups(tensors) for name, array in group.items()}
-    shards.write_file(path, arrays, _metadata(tree))
+    shards.write_file(path, arrays, metadata_for(tree, files))
 
 
 def assemble(path: Path, written: Sequence[Path], files: Mapping[str, bytes]) -> None:
@@ -95,13 +97,8 @@ def _is_ours(path: Path) -> bool:
         return False
 
 
-def _metadata(tree: Any) -> dict[str, str]:
-    header = {"format_version": FORMAT_VERSION} | ({} if tree is None else {"tree": tree})
-    return {"format": "pt", "jquant": json.dumps(header, separators=(",", ":"))}
-
-
 def _add_files(draft: Path, files: Mapping[str, bytes] | None, old: Path) -> None:
-    for name, content in (files or {CONFIG: json.dumps(_TREE_CONFIG).encode()}).items():
+    for name, content in (files or _TREE_FILES).items():
         (draft / name).write_bytes(content)
     # Another model's tokenizer must not outlive it.
     _keep_other_files(old, draft, outdated=() if files is None else COMPANIONS)
@@ -117,6 +114,7 @@ def _groups(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, np.ndar
         if repeated := seen & group.keys():
             raise ValueError(f"Two tensors would both be saved as {min(repeated)!r}. Rename one.")
         seen |= group.keys()
+        limits.check(len(seen), limits.TENSORS, "tensors")
         yield group
 
 

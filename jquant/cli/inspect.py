@@ -14,14 +14,18 @@ _ON_REQUEST = "jquant uses float, unless load_model is given activations=True."
 
 @click.command()
 @click.argument("model")
+@click.option(
+    "--verify", "verifies", is_flag=True, help="Compare it with the checksums from its saving."
+)
 @json_option
-def inspect(model: str, as_json: bool) -> None:
+def inspect(model: str, verifies: bool, as_json: bool) -> None:
     """Show the layers, schemes and sizes of MODEL: a Hugging Face name, a folder or a file."""
     import jax
 
     from jquant.array import QuantArray
     from jquant.checkpoint.plain import PlainTensor
     from jquant.checkpoint.reader import Checkpoint
+    from jquant.checkpoint.verify import verify
     from jquant.models.hub import weights_path
     from jquant.report import name_of, rows_of
 
@@ -32,14 +36,20 @@ def inspect(model: str, as_json: bool) -> None:
         shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), arrays)
         return QuantArray(tensor.spec, **shapes) if isinstance(tensor, PlainTensor) else shapes
 
-    checkpoint = Checkpoint(weights_path(model))
+    path = weights_path(model)
+    verified = verify(path) if verifies else None
+    checkpoint = Checkpoint(path)
     arrays = [(name_of(tuple(name.split("."))), outline(name)) for name in checkpoint]
     rows = rows_of(arrays, _ties(checkpoint.config, [name for name, _ in arrays]))
-    print_summary(rows, as_json, format=checkpoint.origin, activations=checkpoint.activations)
+    more = {"format": checkpoint.origin, "activations": checkpoint.activations}
+    print_summary(rows, as_json, **more, verified=verified and verified._asdict())
     for note in () if as_json else _notes(checkpoint.origin, checkpoint.activations):
         click.echo(printable(note))
     if checkpoint.kv_cache and not as_json:
         click.echo(f"KV cache: {checkpoint.kv_cache}")
+    if verified and not as_json:
+        checked = ", ".join([f"{verified.arrays} arrays", *verified.files])
+        click.echo(f"The checksums match: {printable(checked)}")
 
 
 def _notes(origin: str | None, activations: dict[str, dict[str, Any]]) -> Iterator[str]:

@@ -42,14 +42,14 @@ def convert(
         cache.check_fit(model.layers, model.kv_heads)
     files = saved_files(checkpoint.files(), any(schemes.values()), cache)
     state = _state_of(checkpoint.path)
-    job = repr([_versions(), SHARD_BYTES, state, fields, schemes])
+    job = repr([_versions(), SHARD_BYTES, state, files, schemes])
     with (
         SlabReader(model, checkpoint, schemes, progress) as reader,
         resumable.workplace(out, hashlib.sha256(job.encode()).hexdigest()) as folder,
     ):
         if checkpoint.origin is None:
             _check_floats(reader)
-        shards = [_shard(reader, folder, *each) for each in enumerate(_grouped(reader))]
+        shards = [_shard(reader, folder, files, *each) for each in enumerate(_grouped(reader))]
         if _state_of(checkpoint.path) != state:
             raise ValueError(f"{source} changed while it was being read. Run the command again.")
         writer.assemble(out, shards, files)
@@ -91,13 +91,15 @@ def _grouped(reader: SlabReader) -> list[list[Slot]]:
     return groups
 
 
-def _shard(reader: SlabReader, folder: Path, number: int, slots: list[Slot]) -> Path:
+def _shard(
+    reader: SlabReader, folder: Path, files: Mapping[str, bytes], number: int, slots: list[Slot]
+) -> Path:
     if resumable.is_written(path := folder / f"{number}.safetensors"):
         for slot in slots:
             reader.report(slot)
     else:
         tensors = map(_as_saved, reader.each(slots))
-        resumable.write(path, zip((slot.name for slot in slots), tensors, strict=True))
+        resumable.write(path, zip((slot.name for slot in slots), tensors, strict=True), files)
     return path
 
 

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import jquant
 import torch_bridge
+from jquant.checkpoint.verify import verify
 from jquant.cli import main
 from tests.reference import normal, relative_error
 from torch_bridge import JQuantConfig, QuantLinear, load_model, quantize_model
@@ -107,6 +108,7 @@ def test_models_run_quantized_and_survive_saving(name, tmp_path):
     assert not any(type(m) in (torch.nn.Linear, torch.nn.Embedding) for m in model.modules())
 
     model.save_pretrained(tmp_path / "packed", max_shard_size="20KB")
+    assert verify(tmp_path / "packed").arrays > 20
     loaded, report = type(model).from_pretrained(tmp_path / "packed", output_loading_info=True)
     assert not any(report.values())
     for twin in (

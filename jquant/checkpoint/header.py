@@ -1,0 +1,44 @@
+"""The format's version, and what jquant says of a checkpoint in its safetensors metadata."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from jquant.checkpoint.checksums import crc32
+from jquant.checkpoint.shards import is_file_name
+from jquant.errors import check_choice
+from jquant.textfiles import parse_json
+
+FORMAT_VERSION = 1
+
+
+def metadata_for(tree: Any = None, files: Mapping[str, bytes] | None = None) -> dict[str, str]:
+    header = {"format_version": FORMAT_VERSION} | ({} if tree is None else {"tree": tree})
+    if files:
+        header["files"] = {name: crc32(content) for name, content in files.items()}
+    return {"format": "pt", "jquant": json.dumps(header, separators=(",", ":"))}
+
+
+def read_header(metadata: Mapping[str, str]) -> dict[str, Any]:
+    """Empty, for another program's file."""
+    if "jquant" not in metadata:
+        return {}
+    header = parse_json(metadata["jquant"])
+    check_fields(header, ["format_version", "tree", "files"])
+    files = header.get("files", {})
+    if not (isinstance(files, dict) and all(map(is_file_name, files))):
+        raise ValueError(f"its 'files', {files!r:.80}, are not files of its own folder.")
+    return header
+
+
+def check_fields(fields: Mapping[str, Any], known: list[str]) -> None:
+    version = fields.get("format_version")
+    if type(version) is not int or version < 1:
+        raise ValueError(f"its format_version, {version!r:.80}, is no version; it is damaged.")
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"it is in format version {version}, from a newer jquant; this one reads version "
+            f"{FORMAT_VERSION}. Upgrade jquant."
+        )
+    for key in fields:
+        check_choice("field", key, known)
