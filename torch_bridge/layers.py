@@ -13,7 +13,7 @@ from torch_bridge.ops import checked_options
 _FLOAT_ONLY = {"max_norm": None, "scale_grad_by_freq": False, "sparse": False}
 
 
-class QuantLinear(Holder):
+class QuantLinear(Holder, nn.Linear):
     """`nn.Linear` with a packed weight, which is zero until one is loaded or assigned.
 
     Args:
@@ -24,7 +24,6 @@ class QuantLinear(Holder):
     """
 
     _DEFAULT_SCHEME = "nf4"
-    bias: nn.Parameter | None
 
     def __init__(
         self,

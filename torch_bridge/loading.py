@@ -39,7 +39,9 @@ def load_model(
         activations: As in `jquant.load_model`.
     """
     settings = JQuantConfig(config, precision=precision, implementation=implementation)
-    return from_source(Source(source, activations), settings, dtype or torch.float32)
+    model = from_source(Source(source, activations), settings, dtype or torch.float32)
+    model.name_or_path = model.config.name_or_path = str(source)  # PEFT records and reads it.
+    return model
 
 
 def from_source(source: Source, settings: JQuantConfig, dtype: torch.dtype) -> PreTrainedModel:

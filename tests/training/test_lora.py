@@ -142,7 +142,8 @@ def test_a_language_models_gradients_are_those_of_peft_on_the_torch_layers(tmp_p
 
     grads = jax.jit(jax.grad(loss))(adapters, lm.params)
     config = peft.LoraConfig(r=2, lora_alpha=4, target_modules=["k_proj", "down_proj"])
-    model = peft.get_peft_model(torch_bridge.load_model(tmp_path / "packed"), config)
+    model = torch_bridge.load_model(tmp_path / "packed", precision="exact")
+    model = peft.get_peft_model(model, config)
     twins = {}
     for name, adapter in adapters.items():
         layer = model.base_model.model.get_submodule(name)
@@ -151,6 +152,11 @@ def test_a_language_models_gradients_are_those_of_peft_on_the_torch_layers(tmp_p
         jax.tree.map(lambda p, value: p.data.copy_(torch.tensor(value).T), twins[name], adapter)
     model(torch.tensor(tiny_models.IDS)).logits.var(correction=0).backward()
     jax.tree.map(lambda got, p: close(got, p.grad.numpy().T), grads, twins)
+    model.save_pretrained(tmp_path / "adapters")
+    assert len(jquant.load(tmp_path / "adapters" / "adapter_model.safetensors")) == 4
+    assert config.base_model_name_or_path == str(tmp_path / "packed")
+    with pytest.raises(ValueError, match="cannot be changed in place"):
+        model.merge_and_unload()
 
 
 def test_refusals(params):
