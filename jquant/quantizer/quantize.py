@@ -17,6 +17,8 @@ from jquant.quantizer.codes import encode, limits
 from jquant.quantizer.inputs import quantize_with_inputs
 from jquant.quantizer.scales import Tiles, choose_range
 from jquant.scheme import FOREIGN_METHODS, Scheme, grid_shape, stored, tile_sizes
+from jquant.sharding.placement import sharding_of
+from jquant.sharding.quantizing import quantize_shards
 from jquant.spec import Spec, padding_for
 
 # Weights fitted at a time. This bounds the temporaries, and keeps the search in cache.
@@ -58,6 +60,9 @@ def quantize(
         raise ValueError("Stochastic rounding needs a key: pass key=jax.random.key(0).")
     w = _as_weight(w, axis)
     transposed = axis % w.ndim == w.ndim - 1
+    if sharding := sharding_of(w):
+        pack = functools.partial(quantize, scheme=scheme, axis=axis, key=key)
+        return quantize_shards(pack, w, scheme, transposed, sharding)
     if scheme.activations is not None:
         return quantize_with_inputs(w, scheme, transposed, functools.partial(quantize, key=key))
     if scheme.method in FOREIGN_METHODS:
