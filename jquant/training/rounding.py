@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jquant.activations import TOPS
+from jquant.activations import TOPS, check_blocks
 from jquant.array import QuantArray, with_spec
 from jquant.config.recipe import Recipe
 from jquant.ops.decode import dequantize
@@ -42,6 +42,7 @@ class Tracked(NamedTuple):
 def track(recipe: Recipe, x: jax.Array, old: Tracked, training: bool) -> tuple[jax.Array, Tracked]:
     """The scale to round x [..., in] with, and the layer's new state."""
     how, (scale, count) = recipe.activations, old
+    check_blocks(how.hadamard, x.shape[-1])
     own = _scale_of(Inputs(how).map_inputs(lax.stop_gradient(x)), TOPS[str(how.format)], recipe)
     if not training or x.size == 0:
         # Paddle would round an untrained layer's inputs to whole numbers.
@@ -56,7 +57,8 @@ def track(recipe: Recipe, x: jax.Array, old: Tracked, training: bool) -> tuple[j
 def packed(recipe: Recipe, w: jax.Array, scale: jax.Array | None = None) -> QuantArray:
     """A weight [..., in, out], as the forward pass has it. `scale` broadcasts to its stack."""
     how, scheme = recipe.activations, dataclasses.replace(recipe.scheme, activations=None)
-    mapped = Inputs(how).map_weight(lax.stop_gradient(w))
+    # XLA would fold a constant weight, and then misreads the bits of one that it has transposed.
+    mapped = Inputs(how).map_weight(lax.optimization_barrier(lax.stop_gradient(w)))
     if scheme.method == "paddle" and how.is_static and scheme.tile[0] is None:
         q = _as_paddle_trains(mapped, scheme, recipe.epsilon / (how.hadamard or 1))
     else:

@@ -28,16 +28,17 @@ def holding(tensors):
 def test_deepspeeds_traces(name):
     trace, steps = TRACES[name], steps_of(name)
     model = holding(dict(zip(names_of(trace), steps[0][0], strict=True)))
-    optimizer = torch.optim.SGD(model.parameters(), 1)
+    optimizer = torch.optim.SGD(model.parameters(), 1, fused=True)
     hook = torch_bridge.MoQ(model, optimizer, config_of(trace))
     if trace.get("eigenvalues"):
         hook.update_eigenvalues(trace["eigenvalues"])
     for i, (before, update, after) in enumerate(steps):
         if "switch_before" in trace:
             assert hook.any_precision_switch == trace["switch_before"][i]
-        for param, value, change in zip(model.parameters(), before, update, strict=True):
-            param.data, param.grad = torch.tensor(value), -torch.tensor(change)
-        optimizer.found_inf = torch.tensor(i in trace.get("overflow_steps", ()))
+        # The traces move the weights even on an overflow, which the optimizer would not.
+        for param, value in zip(model.parameters(), before + update, strict=True):
+            param.data = torch.tensor(value)
+        optimizer.found_inf = torch.tensor(float(i in trace.get("overflow_steps", ())))
         optimizer.step()
         assert (hook._clock.widths == trace["bits"][i]).all()
         assert (hook._clock.thresholds == trace["period"][i]).all()
