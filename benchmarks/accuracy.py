@@ -2,9 +2,10 @@
 
     python benchmarks/accuracy.py CALIBRATION_TEXT EVALUATION_TEXT RUN... [--model NAME] [--kinds]
 
-A run is SCOPE:SIZE:DATA, or llama.cpp:TYPE, which needs its tools on the PATH. SCOPE is `blocks`,
-for their linear layers alone, or `whole`. SIZE is a scheme, or bits a weight. DATA is `none`,
-`text` or `self`. Each run prints a line of JSON, and keeps its model under build/.
+A run is SCOPE:SIZE:DATA. SCOPE is `blocks`, for their linear layers alone, or `whole`. SIZE is a
+scheme, or bits a weight. DATA is `none`, `text` or `self`. A run may also be
+llama.cpp:TYPE:TYPE_OF_THE_TABLE, which needs its tools on the PATH. Each run prints a line of JSON,
+and keeps its model under build/.
 """
 
 import argparse
@@ -82,13 +83,15 @@ class Runs:
         ours = 8 * sum(row.bytes for row in packed) / sum(row.weights for row in packed)
         return path, {"bits": ours if scope == "blocks" else bits_per_weight(lm), **times}
 
-    def llama_cpp(self, kind: str) -> tuple[Path, dict]:
-        floats, matrix, path = (self.folder / f"{n}.gguf" for n in ("float", "importance", kind))
+    def llama_cpp(self, kind: str, table: str) -> tuple[Path, dict]:
+        names = "float", "importance", f"{kind}-{table}"
+        floats, matrix, path = (self.folder / f"{name}.gguf" for name in names)
         if not matrix.exists():
             export(self.model, floats, None)
             tool("llama-imatrix", "-m", floats, "-f", self.text, "-o", matrix, "--chunks", 32)
         if not path.exists():
-            tool("llama-quantize", "--imatrix", matrix, floats, path, kind)
+            options = "--imatrix", matrix, "--token-embedding-type", table
+            tool("llama-quantize", *options, floats, path, kind)
         tensors = gguf.GGUFReader(path).tensors
         bits = 8 * sum(int(t.n_bytes) for t in tensors) / sum(int(t.n_elements) for t in tensors)
         return path, {"bits": bits}

@@ -7,12 +7,12 @@ contiguous.
 
 import dataclasses
 import functools
-import os
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.scipy.linalg import block_diag, solve_triangular
 
 from jquant.array import QuantArray, matrix_size
 from jquant.layout import BLOCK, LAYOUTS
@@ -46,25 +46,31 @@ class Curvature(NamedTuple):
         return rows[jnp.argsort(self.order)]
 
     @jax.jit
-    def solve(self, rows: jax.Array) -> jax.Array:
-        halfway = jax.scipy.linalg.solve_triangular(self.root, self.arranged(rows))
-        return self.restored(jax.scipy.linalg.solve_triangular(self.root, halfway, trans="T"))
+    def solve_agreed(self, first: jax.Array, second: jax.Array) -> jax.Array:
+        """Solves Hx = b, given two independent estimates of b.
+
+        Each direction counts as far as the two agree on it. The rest is the sample's noise.
+        """
+        # The first rows of this root span the strong directions, much as eigenvectors would.
+        solve = functools.partial(solve_triangular, jnp.linalg.cholesky(self.matrix), lower=True)
+        first, second = (solve(self.arranged(b)) for b in (first, second))
+        mean = (first + second) / 2
+        signal, total = (first * second).sum(1), jnp.square(mean).sum(1)
+        trusted = jnp.where(signal > 0, signal / total, 0)[:, None] * mean
+        return self.restored(solve(trusted, trans="T"))
 
 
 @jax.jit
-def curvature_of(moment: jax.Array, rows: int, looked_up: bool) -> Curvature:
+def curvature_of(moment: jax.Array, rows: int) -> Curvature:
     """Damps the moment more when it comes from fewer rows, so that noise is not fitted."""
     energy = jnp.diag(moment)
     typical = jnp.nan_to_num(jnp.nanmedian(jnp.where(energy > 0, energy, jnp.nan)), nan=1.0)
-    # The errors in a table's rows count as they are, when the rows are looked up.
-    share = (
-        jnp.where(looked_up, 0.05, 0.003) + float(os.environ.get("DAMP", 0.3)) * len(moment) / rows
-    )
+    share = 0.005 + 1.5 * len(moment) / rows
     # Not a share of the mean energy, which a few inputs of a language model dominate.
     damping = share * (energy + typical)
     order, padding = jnp.argsort(-energy), -len(moment) % BLOCK
     damped = (moment + jnp.diag(damping))[order][:, order]
-    matrix = jax.scipy.linalg.block_diag(damped, jnp.eye(padding))
+    matrix = block_diag(damped, jnp.eye(padding))
     return Curvature(order, matrix, jnp.linalg.cholesky(matrix[::-1, ::-1])[::-1, ::-1])
 
 

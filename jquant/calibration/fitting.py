@@ -5,7 +5,6 @@ would give the float model's outputs from the quantized model's inputs, and is t
 """
 
 import dataclasses
-import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -25,9 +24,6 @@ from jquant.progress import Progress
 from jquant.quantizer.inputs import Inputs
 from jquant.quantizer.tree import quantize_layer
 from jquant.scheme import FOREIGN_METHODS, Scheme
-
-# How far a layer moves. All the way would also fit what is noise in the sample.
-_STEP = float(os.environ.get("STEP", 0.7))
 
 
 class _Matrix(NamedTuple):
@@ -93,19 +89,18 @@ def _fit(
     with naming(siblings[0].weight.name):
         _check_finite(rows := streams.ideal.rows(first))
         parts = fit_inputs(rows, floats, [matrix.scheme for matrix in siblings], first.after_norm)
-    looked_up = any(matrix.weight.kind == "embedding" for matrix in siblings)
     shared: dict[Any, Moments] = {}
     for matrix, product, w, inputs in zip(siblings, products, floats, parts, strict=True):
         scheme = dataclasses.replace(matrix.scheme, activations=None)
         if scheme.method in FOREIGN_METHODS or scheme.rounding == "stochastic":
             yield matrix.rounded(key, inputs)
             continue
-        own = Moments(streams, product, inputs, looked_up)
+        own = Moments(streams, product, inputs)
         moments = shared.setdefault((id(inputs), product.residual), own)
         w = w if inputs is None else inputs.map_weight(w)
         # A table that is also looked up has to stay where it is. NaN is refused below.
         if matrix.weight.kind == "linear" and jnp.isfinite(w).all():
-            w += _STEP * moments.curvature.solve(moments.pull(w))
+            w += moments.correction(w)
         with naming(matrix.weight.name):
             q = quantize_compensated(w, moments.curvature, scheme)
         yield q if inputs is None else inputs.attach(q)

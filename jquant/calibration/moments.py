@@ -1,8 +1,7 @@
 """What a layer's inputs say about its errors."""
 
 import functools
-import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -29,30 +28,27 @@ class Streams(NamedTuple):
 class Moments:
     """Of a product's inputs, in the space where its weight is quantized."""
 
-    def __init__(
-        self, streams: Streams, product: Product, inputs: Inputs | None, looked_up: bool
-    ) -> None:
-        self._looked_up = looked_up
+    def __init__(self, streams: Streams, product: Product, inputs: Inputs | None) -> None:
         self._streams, self._product, self._inputs = streams, product, inputs
 
     @functools.cached_property
     def curvature(self) -> Curvature:
-        return measure_curvature(self._real, self._looked_up)
+        return measure_curvature(self._real)
 
-    def pull(self, w: jax.Array) -> jax.Array:
-        """How the real inputs correlate with what the outputs have lost: [in, out].
+    def correction(self, w: jax.Array) -> jax.Array:
+        """What to add to w, for the real inputs to give back what the outputs have lost.
 
         A layer that adds to a sum answers for all that the sum has lost.
         """
-        if (residual := self._product.residual) is None or os.environ.get("NORES"):
-            return _matmul(self._drift, w)
+        if (residual := self._product.residual) is None:
+            return self.curvature.solve_agreed(*(_matmul(drift, w) for drift in self._drifts))
         ideal, real = (self._weighted(stream[residual]) for stream in self._streams)
         lost = map(functools.partial(_lost_from_sum, w), self._lost(), ideal, real)
-        return _mean(_outer, self._real, lost)
+        return self.curvature.solve_agreed(*_in_halves(self._real, lost))
 
     @functools.cached_property
-    def _drift(self) -> jax.Array:
-        return _mean(_outer, self._real, self._lost())
+    def _drifts(self) -> list[jax.Array]:
+        return _in_halves(self._real, self._lost())
 
     @functools.cached_property
     def _real(self) -> list[jax.Array]:
@@ -66,7 +62,7 @@ class Moments:
         return self._weighted(rows if self._inputs is None else map(self._inputs.map_inputs, rows))
 
     def _weighted(self, batches: Iterable[jax.Array]) -> Iterable[jax.Array]:
-        if (residual := self._product.residual) is None or os.environ.get("NOW"):
+        if (residual := self._product.residual) is None:
             return batches
         return map(_tempered, batches, self._streams.ideal[residual])
 
@@ -82,23 +78,33 @@ def _tempered(x: jax.Array, sums: jax.Array) -> jax.Array:
     return x * jnp.where((sizes > usual) & (usual > 0), usual / sizes, 1)
 
 
-def measure_curvature(batches: Sequence[jax.Array], looked_up: bool = False) -> Curvature:
-    upper = _mean(_upper_square, batches)
+def measure_curvature(batches: Sequence[jax.Array]) -> Curvature:
+    upper: Any = 0.0
+    for x in batches:
+        upper = (upper + _upper_square(x) / len(batches)).block_until_ready()
     rows = sum(x.size for x in batches) // len(upper)
-    return curvature_of(jnp.triu(upper) + jnp.triu(upper, 1).T, rows, looked_up)
+    return curvature_of(jnp.triu(upper) + jnp.triu(upper, 1).T, rows)
 
 
-def _mean(term: Callable[..., jax.Array], first: Sequence[jax.Array], *rest: Iterable) -> jax.Array:
-    total: Any = 0.0
-    for arguments in zip(first, *rest, strict=True):
-        total = (total + term(*arguments)).block_until_ready()
-    return total / len(first)
+def _in_halves(inputs: Sequence[jax.Array], lost: Iterable[jax.Array]) -> list[jax.Array]:
+    """The mean outer product in the even batches, and in the odd. A lone batch is cut in two."""
+    pairs: Iterable[Any] = zip(inputs, lost, strict=True)
+    if len(inputs) == 1:
+        pairs = zip(*(jnp.array_split(_as_rows(x), 2) for x in next(iter(pairs))), strict=True)
+    totals: list[Any] = [0.0, 0.0]
+    for index, pair in enumerate(pairs):
+        totals[index % 2] = (totals[index % 2] + _outer(*pair)).block_until_ready()
+    return [total * (2 / max(len(inputs), 2)) for total in totals]
+
+
+def _as_rows(x: jax.Array) -> jax.Array:
+    return x.reshape(-1, x.shape[-1])
 
 
 @jax.jit
 def _outer(left: jax.Array, right: jax.Array) -> jax.Array:
-    left, right = (x.reshape(-1, x.shape[-1]) for x in (left, right))
-    return _matmul(left.T / len(left), right)
+    left = _as_rows(left)
+    return _matmul(left.T / len(left), _as_rows(right))
 
 
 @jax.jit

@@ -108,8 +108,7 @@ def _importances(
     """Each weight's index, its inputs' importance, and what share of their errors will be left."""
     stream, tables = Stream.of_floats(program, batches, weights), set(range(len(weights)))
     for products in walk(program, [stream]):
-        looked_up = weights[products[0].weight].kind == "embedding"
-        curvature = measure_curvature(stream.rows(products[0]), looked_up)
+        curvature = measure_curvature(stream.rows(products[0]))
         left = curvature.importance / curvature.restored(jnp.diag(curvature.matrix))
         yield from ((product.weight, curvature.importance, left) for product in products)
         tables -= {product.weight for product in products}
