@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from jquant.ops import backends
@@ -72,11 +73,26 @@ def differentiable(kernel: Callable[..., Any], definition: Callable[..., Any]) -
             return definition(*jax.tree.unflatten(structure, merged))
 
         # The checkpoint makes a backward pass decode again, where it would keep the float weight.
-        values = {i: leaves[i] for i in varying}
-        return function(*primals), jax.jvp(jax.checkpoint(of_varying), (values,), (varying,))[1]
+        values, result = {i: leaves[i] for i in varying}, function(*primals)
+        codes = next(leaf for leaf in leaves if leaf.dtype == jnp.uint32)
+        in_turn = _in_turn(jax.checkpoint(of_varying), codes, result)
+        return result, jax.jvp(in_turn, (values,), (varying,))[1]
 
     function.defjvp(rule, symbolic_zeros=True)
     return function
+
+
+def _in_turn(function: Callable[[Any], Any], codes: jax.Array, like: Any) -> Callable[[Any], Any]:
+    """The function, in a branch that is always taken, so that none of it can run early.
+
+    On a CPU, XLA drops a checkpoint's barrier, and would decode every layer's weight at the start.
+    """
+    always = lax.platform_dependent(
+        cpu=lambda: codes[..., :1, :1].sum() | 1 != 0, default=lambda: jnp.bool_(True)
+    )
+    return functools.partial(
+        lax.cond, always, function, lambda _: jax.tree.map(jnp.zeros_like, like)
+    )
 
 
 def _definition(x: jax.Array, weights: Weights) -> list[jax.Array]:

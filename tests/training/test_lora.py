@@ -1,5 +1,8 @@
+import functools
+
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -58,6 +61,15 @@ def test_the_backward_pass_keeps_no_float_weight(params, implementation):
 
     kept = jax.tree.leaves(jax.eval_shape(residuals, random_adapters(params), params, X))
     assert 0 < max(each.size for each in kept if each.dtype == np.float32) < W.size / 8
+
+
+def test_the_compiled_backward_pass_decodes_one_weight_at_a_time():
+    def loss(x, weights):
+        return functools.reduce(lambda x, q: jnp.tanh(x @ q), weights, x).sum()
+
+    q = jax.eval_shape(lambda: jquant.quantize(np.eye(256, dtype="f4"), "int4", method="minmax"))
+    program = jax.jit(jax.grad(loss)).lower(np.ones((1, 256), np.float32), [q] * 8).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 3 * 4 * q.size
 
 
 def test_adapters_start_at_nothing_save_alone_and_merge(params, tmp_path):
