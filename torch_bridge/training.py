@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from jquant.config.training import DeepSpeedConfig, PowerIteration, read_moq
 from jquant.training import schedule
-from jquant.training.grids import round_to_grid
+from jquant.training.grids import group_size, round_to_grid
+from torch_bridge.model import convert, is_transposed, tied_groups
 
 
 class MoQ:
@@ -29,6 +30,7 @@ class MoQ:
         config: DeepSpeedConfig | None = None,
         **options: Any,
     ) -> None:
+        self._model = model
         self._moq = moq = read_moq(config, options)
         trained = {id(p) for group in optimizer.param_groups for p in group["params"]}
         self._params = {
@@ -38,6 +40,7 @@ class MoQ:
         self._clock, self._steps = schedule.start(moq), 0
         self._eigenvalues: np.ndarray | None = None
         self._floats: dict[str, Tensor] = {}
+        self._grids: dict[str, dict[str, Tensor]] = {}
         self.bits = {name: int(self._clock.widths[s.track]) for name, s in self._seats.items()}
         self._handles = [
             optimizer.register_step_pre_hook(self._before),
@@ -68,6 +71,7 @@ class MoQ:
             "bits": dict(self.bits),
             "eigenvalues": None if self._eigenvalues is None else self._eigenvalues.tolist(),
             "floats": dict(self._floats),
+            "grids": dict(self._grids),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -77,12 +81,39 @@ class MoQ:
             raise ValueError("The state is of another model or schedule. Build MoQ as it was.")
         self._clock, self._steps, self.bits = clock, state["steps"], dict(state["bits"])
         self._eigenvalues = state["eigenvalues"] and np.array(state["eigenvalues"], np.float32)
-        self._floats = dict(state["floats"])
+        self._floats, self._grids = dict(state["floats"]), dict(state["grids"])
 
     def remove(self) -> None:
         """Takes the hook off the optimizer. The weights stay as they are."""
         for handle in self._handles:
             handle.remove()
+
+    def pack(self) -> nn.Module:
+        """Ends training: converts the model as `quantize_model` does, but with no further loss.
+
+        Each `Linear`, `Embedding` and `Conv1D` keeps the grid that its weight was last rounded to.
+        """
+        names = {id(self._params[name]): name for name in self._grids}
+        groups = [list(group.values()) for group in tied_groups(self._model)]
+        groups = [layers for layers in groups if id(layers[0].weight) in names]
+        if not groups:
+            raise ValueError("MoQ has rounded no layer yet. Train until the offset has passed.")
+        weights = [self._packed(names[id(layer.weight)], layer) for layer, *_ in groups]
+        self.remove()
+        for layers, weight in zip(groups, weights, strict=True):
+            for layer in layers:
+                layer.weight = weight
+        convert(self._model, {})
+        return self._model
+
+    def _packed(self, name: str, layer: Any) -> nn.Parameter:
+        from jquant.training.packing import pack_matrix
+        from torch_bridge.exchange import to_jax, to_torch
+
+        w, grid = to_jax((layer.weight.detach(), self._grids[name]))
+        size = group_size(w.shape, schedule.form_of(self._moq))
+        q = pack_matrix(name, w, is_transposed(layer), bits=self.bits[name], size=size, **grid)
+        return nn.Parameter(to_torch(q).to(layer.weight.device), requires_grad=False)
 
     @torch.no_grad()
     def _before(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -97,9 +128,8 @@ class MoQ:
             return
         moq, before = self._moq, self._clock
         self._clock, self._steps = schedule.tick(np, moq, before), self._steps + 1
-        for index, (name, seat) in enumerate(
-            self._seats.items() if not self._clock.waiting else ()
-        ):
+        seats = {} if self._clock.waiting else self._seats
+        for index, (name, seat) in enumerate(seats.items()):
             self._clock = schedule.visit(np, moq, self._clock, seat, self._eigenvalues)
             self.bits[name] = int(self._clock.widths[seat.track])
             self._round(name, index)
@@ -118,10 +148,11 @@ class MoQ:
         if moq.stochastic:
             noise = torch.rand(x.shape, generator=self._generator(x, index), device=x.device)
         bits = torch.tensor(self.bits[name], device=x.device)
-        values = round_to_grid(torch, x, bits, schedule.form_of(moq), noise).values
-        param.copy_(
-            values if moq.change_ratio is None else values.lerp(x, float(self._clock.ratio))
-        )
+        values, step, low = round_to_grid(torch, x, bits, schedule.form_of(moq), noise)
+        self._grids[name] = {"step": step} if moq.symmetric else {"step": step, "low": low}
+        if moq.change_ratio is not None:
+            values = values.lerp(x, float(self._clock.ratio))
+        param.copy_(values)
 
     def _measure(self, loss: Tensor) -> list[float]:
         homes, found = schedule.block_of(self._params, self._moq.blocks), []

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jquant.array import QuantArray, is_packed, with_spec
+from jquant.contraction import View
 from jquant.errors import naming
 from jquant.formats import FORMATS
 from jquant.layout import LAYOUTS
@@ -18,6 +19,7 @@ from jquant.ops.decode import dequantize
 from jquant.quantizer.codes import encode
 from jquant.quantizer.tree import Packer, Site, as_matrices
 from jquant.scheme import Scheme, Tile, stored
+from jquant.sharding.placement import fetched
 from jquant.spec import Spec
 from jquant.training import named
 from jquant.training.transform import MoQState
@@ -56,6 +58,13 @@ def from_positions(
     return QuantArray(spec, LAYOUTS[spec.layout].pack(codes, scheme.bits), scale, offset=offset)
 
 
+def pack_matrix(name: str, w: jax.Array, transposed: bool, **record: Any) -> QuantArray:
+    """A matrix that is [out, in] if `transposed`, given its width and its grid."""
+    view = View(w.shape, (0, 1), -1 if transposed else -2)
+    with naming(name):
+        return _pack(Site(name, "linear", w, name, view), **record)
+
+
 def _is_moq(node: object) -> bool:
     return isinstance(node, MoQState)
 
@@ -85,7 +94,7 @@ def _pack(site: Site, bits: int, size: int, step: jax.Array, low: Any = None) ->
         )
     transposed = site.view.axis == -1
     groups = (np.arange(site.weight.size) // int(size)).reshape(site.weight.shape)
-    w, groups = (as_matrices(site, array) for array in (site.weight, groups))
+    w, groups = (as_matrices(site, array) for array in (fetched(site.weight), groups))
     w, groups = (w.mT, groups.mT) if transposed else (w, groups)
     name = f"int{min(width for width in _WIDTHS if width >= bits)}"
     scheme = Scheme(name, _tile(site.name, np.asarray(groups)), symmetric=low is None)

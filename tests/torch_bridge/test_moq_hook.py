@@ -93,3 +93,18 @@ def test_a_run_resumes_and_the_hook_comes_off():
     hook.remove()
     optimizer.step()
     torch.testing.assert_close(whole.weight, halves.weight - 1e-3)
+
+
+def test_a_trained_model_packs_with_no_further_loss():
+    model = nn.Sequential(nn.Embedding(16, 32), nn.Linear(32, 16))
+    model[1].weight, ids = model[0].weight, torch.arange(4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    hook = torch_bridge.MoQ(model, optimizer, start_bits=3, target_bits=3, groups=16)
+    with pytest.raises(ValueError, match="no layer yet"):
+        hook.pack()
+    model(ids).var().backward()
+    optimizer.step()
+    want = model(ids)
+    torch.testing.assert_close(hook.pack()(ids), want)
+    assert str(model[1].scheme) == "int3-channel-sym"
+    assert model[0].packed is model[1].packed
