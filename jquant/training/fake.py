@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jquant.config.training import check_width, width
 from jquant.config.values import positive
+from jquant.sharding.placement import fetched
 from jquant.training.grids import Form, Rounded, round_to_grid
 
 
@@ -49,13 +50,14 @@ def fake_quantize(
 @functools.partial(jax.jit, static_argnames="form")
 def rounded(x: jax.Array, bits: ArrayLike, form: Form, key: jax.Array | None) -> Rounded:
     noise = None if key is None else jax.random.uniform(key, x.shape, jnp.float32)
-    return round_to_grid(jnp, x.astype(jnp.float32), jnp.asarray(bits, jnp.int32), form, noise)
+    whole = fetched(x).astype(jnp.float32)
+    return round_to_grid(jnp, whole, jnp.asarray(bits, jnp.int32), form, noise)
 
 
 @jax.custom_jvp
 def passing_through(x: jax.Array, value: jax.Array) -> jax.Array:
-    """Exactly `value`, with the derivative of `x`."""
-    return value
+    """Exactly `value`, with the derivative of `x`, and split over a mesh as that is."""
+    return value + jnp.zeros_like(x)
 
 
 passing_through.defjvp(lambda primals, tangents: (passing_through(*primals), tangents[0]))

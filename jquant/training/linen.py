@@ -180,7 +180,7 @@ def _dot_general(layer: nn.Module, recipe: Recipe, *args: Any, **options: Any) -
         if not (mutable or layer.has_variable(_STATS, Tracked._fields[0])):
             raise ValueError(
                 f"{trees.dotted(layer.path) or 'The layer'} keeps the scale of its inputs in "
-                f"{_STATS!r}. Pass that collection to `apply`, and list it in any nn.scan or nn.vmap."
+                f"{_STATS!r}. Pass that collection to `apply`, and list it in any scan or vmap."
             )
         first = Tracked.initial()._asdict()
         old = Tracked(*(layer.get_variable(_STATS, name, first[name]) for name in first))

@@ -14,10 +14,12 @@ from jquant.array import QuantArray, input_parts, is_packed, matrix_size, with_s
 from jquant.config.rules import Rule, canonical
 from jquant.config.values import positive
 from jquant.errors import naming, suggest
+from jquant.models.streaming import offloaded_bytes
 from jquant.ops.decode import dequantize
 from jquant.quantizer.inputs import Inputs
 from jquant.quantizer.quantize import quantize
 from jquant.scheme import Scheme
+from jquant.sharding import placement
 from jquant.training import named
 
 Adapters = Mapping[str, Mapping[str, jax.Array]]
@@ -62,11 +64,15 @@ def merge_adapters(
     That rounds the sum, so a scheme with more bits keeps more of what was learnt.
     """
     scheme = None if scheme is None else Scheme.parse(scheme)
-    return _changed(model, adapters, scale, lambda q: _merged(q, scheme or q.scheme))
+    return _changed(model, adapters, scale, lambda q: _lying_as(q, _merged(q, scheme or q.scheme)))
 
 
 def _weights(model: Any) -> dict[str, tuple[str, QuantArray]]:
     """Each layer's packed weight, and the name of its leaf."""
+    if offloaded_bytes(model):
+        raise ValueError(
+            "Offloaded weights take no adapters. Load the model with no memory_budget."
+        )
     weights = {
         canonical(name.removesuffix(".kernel").removesuffix(".embedding")): (name, leaf)
         for name, leaf in named.leaves(model).items()
@@ -126,6 +132,14 @@ def _adapted(q: QuantArray, adapter: Any, scale: float) -> QuantArray:
     if shapes != wanted:
         raise ValueError(f"its adapter has the shapes {shapes}, but {q!r} needs {wanted}.")
     return dataclasses.replace(q, adapter=(adapter["down"], scale * adapter["up"]))
+
+
+def _lying_as(old: QuantArray, new: QuantArray) -> QuantArray:
+    if old.spec.shards is None:
+        return new
+    traced = isinstance(new.codes, jax.core.Tracer)
+    mesh = placement.mesh_of(old.codes) if traced else old.codes.sharding.mesh  # type: ignore[attr-defined]
+    return placement.placed(new, mesh, old.spec.shards)
 
 
 @functools.partial(jax.jit, static_argnames="scheme")

@@ -151,6 +151,12 @@ def test_bad_settings(options, message, packed):
         jquant.load_model(packed[0], **options)
 
 
+def test_adapters_are_refused_and_not_ignored(packed):
+    lm = jquant.load_model(packed[0], offload="disk")
+    with pytest.raises(ValueError, match="Offloaded weights take no adapters"):
+        jquant.training.with_adapters(lm.params, {})
+
+
 def test_the_shelf_goes_with_its_model(packed):
     lm = jquant.load_model(packed[0], offload="disk")
     jax.eval_shape(lm.apply, params := lm.params, IDS)

@@ -139,5 +139,5 @@ def test_mistakes(packed):
         load(folder, mesh=mesh(x=2))
     with pytest.raises(ValueError, match="must be a Mesh"):
         load(folder, mesh=2)
-    with pytest.raises(ValueError, match="embed_tokens.embedding does not lie on the mesh"):
+    with pytest.raises(ValueError, match=r"embed_tokens\.embedding does not lie on the mesh"):
         load(folder, mesh=mesh(model=2)).apply(one.params, IDS)
