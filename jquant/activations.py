@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jquant import limits
 from jquant.errors import check_choice
 
 # The largest code of each format.
@@ -203,6 +204,7 @@ def _check_numbers(how: Activations) -> None:
             raise ValueError(f"{name!r} is {value!r:.80}, but must be {wanted}.")
     if how.hadamard & how.hadamard - 1:
         raise ValueError(f"A Hadamard block is a power of two, such as 32, not {how.hadamard}.")
+    limits.check(how.hadamard, limits.HADAMARD, "features in a Hadamard block")
     if how.smooth > 1:
         raise ValueError(f"'smooth' is {how.smooth}, but must be true, or an alpha up to 1.")
 

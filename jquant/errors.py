@@ -7,7 +7,8 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
-_CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# Control codes, line and paragraph ends, changes of direction, and halves of characters.
+_NOT_TEXT = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class FallbackWarning(UserWarning):
@@ -21,14 +22,14 @@ def notice_once(message: str) -> None:
 
 def suggest(word: object, options: Iterable[str]) -> str:
     """A sentence that offers the option nearest to `word`, if there is any option."""
-    nearest = difflib.get_close_matches(str(word), list(options), n=1, cutoff=0)
+    nearest = difflib.get_close_matches(str(word)[:200], list(options), n=1, cutoff=0)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
 def check_choice(what: str, value: object, options: Collection[str]) -> None:
     if not (isinstance(value, str) and value in options):
         raise ValueError(
-            f"Unknown {what} {value!r}.{suggest(value, options)} "
+            f"Unknown {what} {value!r:.200}.{suggest(value, options)} "
             f"The choices are: {', '.join(options)}."
         )
 
@@ -39,9 +40,9 @@ def naming(subject: object) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ValueError(f"{subject}: {error}") from None
+        raise ValueError(f"{printable(str(subject))}: {error}") from None
 
 
-def printable(text: str) -> str:
-    """Text from a file or a model, with the control codes that a terminal would obey spelt out."""
-    return _CONTROL_CODES.sub(lambda code: f"\\x{ord(code[0]):02x}", text)
+def printable(text: str, keep: str = "") -> str:
+    """Text from a file or a model, with the codes that a terminal would obey spelt out."""
+    return _NOT_TEXT.sub(lambda code: code[0] if code[0] in keep else ascii(code[0])[1:-1], text)

@@ -1,4 +1,4 @@
-"""The most that jquant takes from a file or a config. docs/limits.md compares them with real needs."""
+"""The most that jquant takes from a file or a config. See docs/limits.md."""
 
 # Of a JSON file, a safetensors header or a GGUF header.
 HEADER_BYTES = 64 * 2**20
@@ -13,8 +13,8 @@ JSON_DEPTH = 200
 TREE_DEPTH = 64
 RULES = 10_000
 PATTERN_LENGTH = 10_000
-# The product of a regular expression's counts, such as {3}, which its compiler unrolls.
-PATTERN_REPEATS = 1_000
+# A regular expression's length times its counts, such as {3}, which its compiler unrolls.
+PATTERN_UNROLLED = 200_000
 MATCH_SECONDS = 1
 LAYERS = 4096
 HEAD_DIM = 4096

@@ -1,5 +1,6 @@
 """`save` and `load`, for trees and NNX models."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -154,7 +155,9 @@ def _rebuild_checked(checkpoint: Checkpoint, read: Callable[[str], Any]) -> Any:
             case {"value": value}:
                 return value
             case {"key": [str(generator), data]}:
-                return jax.random.wrap_key_data(rebuild(data), impl=generator)
+                key_data = rebuild(data)
+                with contextlib.suppress(TypeError, ValueError, AttributeError):
+                    return jax.random.wrap_key_data(key_data, impl=generator)
             case {"list": [*children]}:
                 return list(map(rebuild, children))
             case {"tuple": [*children]}:

@@ -45,6 +45,8 @@ def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
 def parse_json(text: str | bytes) -> dict[str, Any]:
     """A JSON object."""
     limits.check(len(text), limits.HEADER_BYTES, "bytes of JSON")
+    if not text.strip():
+        raise ValueError("it is empty, where a JSON object should be.")
     try:
         value = json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
@@ -52,6 +54,8 @@ def parse_json(text: str | bytes) -> dict[str, Any]:
             f"not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}. JSON has "
             "straight double quotes, no comments, and no comma after a last item."
         ) from None
+    except UnicodeDecodeError as error:
+        raise ValueError(f"not JSON, as byte {error.start} is not text.") from None
     except RecursionError:
         raise _too_deep() from None
     if not isinstance(value, dict):

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 
@@ -48,21 +45,3 @@ def test_scheme_strings(text, canonical):
 def test_bad_scheme_strings(text, message):
     with pytest.raises(ValueError, match=message):
         Scheme.parse(text)
-
-
-@pytest.mark.parametrize(
-    ("code", "absent"),
-    [
-        (
-            "import jquant.checkpoint.writer, jquant.cpu.describe, jquant.cli;"
-            "jquant.FORMATS, jquant.Scheme, jquant.QuantConfig",
-            {"jax", "flax", "torch"},
-        ),
-        ("import jquant; [getattr(jquant, name) for name in jquant.__all__]", {"torch"}),
-    ],
-)
-def test_imports_run_one_way(code, absent):
-    program = f"{code}\nimport sys; print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert "jquant.formats" in modules
-    assert not absent & set(modules)

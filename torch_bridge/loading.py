@@ -75,12 +75,16 @@ def architecture(path: object, fields: dict[str, Any]) -> tuple[Any, PreTrainedC
     with naming(path):
         check_choice("model_type", fields["model_type"], transformers.CONFIG_MAPPING.keys())
     fields = {key: value for key, value in fields.items() if key != "quantization_config"}
-    config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+    try:
+        config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+    except Exception as error:  # Its checks of fields raise no `ValueError`.
+        cause = " ".join(str(error).split())
+        raise ValueError(f"{path}: transformers refuses its config.json: {cause}") from None
     if not config.architectures:
         causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         classes = causal if type(config) in causal else transformers.MODEL_MAPPING
         return classes[type(config)], config
-    found = getattr(transformers, config.architectures[0], None)
+    found = getattr(transformers, str(config.architectures[0]), None)
     if not (isinstance(found, type) and issubclass(found, PreTrainedModel)):
         raise ValueError(
             f"{path}: transformers has no {config.architectures[0]!r}, and jquant runs no remote "

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from jquant.checkpoint.plain import PlainTensor
 from jquant.checkpoint.reader import CONFIG, Checkpoint, companions, read_config
+from jquant.checkpoint.shards import check_fetched, read_index
 from jquant.errors import naming
 from jquant.models import hub
-from jquant.textfiles import read_json
 from torch_bridge.arrays import from_numpy, to_numpy, torch_dtype
 from torch_bridge.holder import is_marker
 from torch_bridge.packed import Packed
@@ -77,19 +77,13 @@ def _lacks_safetensors(path: Path) -> bool:
 def _pickles_in(folder: Path) -> list[Path]:
     if not (folder / _INDEX).exists():
         return [folder / _SINGLE] if (folder / _SINGLE).exists() else []
-    homes = read_json(folder / _INDEX).get("weight_map")
-    if not isinstance(homes, dict) or not all(
-        isinstance(file, str) and Path(file).name == file for file in homes.values()
-    ):
-        raise ValueError(f"{folder / _INDEX} has no 'weight_map' to files within its folder.")
-    return [folder / file for file in sorted(set(homes.values()))]
+    return [folder / file for file in sorted(set(read_index(folder / _INDEX).values()))]
 
 
 def _unpickle(file: Path) -> dict[str, Tensor]:
+    check_fetched(file)
     with open(file, "rb") as stream:
-        start = stream.read(32)
-    if start.startswith(b"version https://git-lfs"):
-        raise OSError(f"{file} is a Git LFS pointer, not the weights. Run 'git lfs pull'.")
+        start = stream.read(2)
     try:
         state = torch.load(file, "cpu", weights_only=True, mmap=start.startswith(b"PK"))
     except pickle.UnpicklingError:

@@ -32,7 +32,8 @@ def draw(results: Sequence[Mapping[str, Any]], path: Path) -> None:
     size.set_yscale("log" if all(result["kl"] > 0 for result in results) else "linear")
     names = list(results[0]["layers"])
     ticks = range(0, len(names), -(-len(names) // 12))
-    depth.set_xticks(ticks, [names[tick] for tick in ticks], rotation=30, ha="right", fontsize=7)
+    labels = [printable(names[tick]) for tick in ticks]
+    depth.set_xticks(ticks, labels, rotation=30, ha="right", fontsize=7, parse_math=False)
     depth.set(ylabel="relative error of the layer's output", ylim=0)
     legend = size.legend(size.lines, [line.get_label() for line in size.lines], frameon=False)
     for text in legend.get_texts():

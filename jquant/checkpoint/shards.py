@@ -48,6 +48,10 @@ class Entry(NamedTuple):
     dtype: np.dtype
     shape: tuple[int, ...]
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
     def read(self, box: Box = ()) -> np.ndarray:
         """The tensor, or a box of it, for which no other byte is read."""
         spans = [range(size)[part] for size, part in zip_longest(self.shape, box, fillvalue=_ALL)]
@@ -91,17 +95,24 @@ def is_file_name(name: str) -> bool:
     return Path(name).name == name and name not in ("", "..")
 
 
-def _scan_index(folder: Path) -> tuple[dict[str, Entry], dict[str, str]]:
-    homes = read_json(folder / INDEX).get("weight_map")
+def read_index(index: Path) -> dict[str, str]:
+    """The name of each tensor's file."""
+    homes = read_json(index).get("weight_map")
     if not isinstance(homes, dict) or not all(isinstance(file, str) for file in homes.values()):
-        raise ValueError(f"{folder / INDEX} has no 'weight_map' from tensors to files.")
-    with naming(folder / INDEX):
+        raise ValueError(f"{index} has no 'weight_map' from tensors to files.")
+    with naming(index):
         limits.check(len(homes), limits.TENSORS, "tensors")
+    for file in set(homes.values()):
+        if not is_file_name(file):
+            raise ValueError(f"{index} names {file!r:.200}, which is outside its folder.")
+    return homes
+
+
+def _scan_index(folder: Path) -> tuple[dict[str, Entry], dict[str, str]]:
+    homes = read_index(folder / INDEX)
     shards: dict[str, dict[str, Entry]] = {}
     metadata: dict[str, str] = {}
     for file in sorted(set(homes.values())):
-        if not is_file_name(file):
-            raise ValueError(f"{folder / INDEX} names {file!r}, which is outside its folder.")
         found, more = _scan_file(folder / file)
         shards[file] = {name: entry for name, entry in found.items() if homes.get(name) == file}
         metadata |= more

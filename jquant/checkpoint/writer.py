@@ -1,7 +1,6 @@
 """Writes a checkpoint."""
 
 import json
-import math
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -68,8 +67,7 @@ def assemble(path: Path, written: Sequence[Path], files: Mapping[str, bytes]) ->
         sizes = []
         for number, shard in enumerate(written):
             _link_or_copy(str(shard), str(draft / str(number)))
-            entries = shards.scan(shard)[0].items()
-            sizes.append({name: math.prod(e.shape) * e.dtype.itemsize for name, e in entries})
+            sizes.append({name: entry.nbytes for name, entry in shards.scan(shard)[0].items()})
         shards.name_shards(draft, sizes)
         _add_files(draft, files, old=path)
 

@@ -38,11 +38,20 @@ def main(args: Sequence[str] | None = None) -> NoReturn:
     except click.Abort:
         _say("interrupted")
         sys.exit(130)
-    except (ValueError, OSError) as error:
-        if os.environ.get("JQUANT_TRACEBACK"):
+    except Exception as error:
+        if os.environ.get("JQUANT_TRACEBACK") or (cause := _cause(error)) is None:
             raise
-        _say(f"error: {error}")
+        _say(f"error: {cause}")
         sys.exit(1)
+
+
+def _cause(error: Exception) -> str | None:
+    """None for a fault of jquant's own, which keeps its traceback."""
+    if isinstance(error, MemoryError) or str(error).startswith("RESOURCE_EXHAUSTED"):
+        return "out of memory. Try fewer bits, fewer tokens, or 'generate --memory-budget'."
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    return str(error) if isinstance(error, ValueError | OSError) else None
 
 
 def _say(message: str) -> None:

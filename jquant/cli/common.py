@@ -20,9 +20,13 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, 
 
 
 def refuse_overwriting(source: str, out: Path) -> None:
-    path = Path(source).expanduser().resolve()
-    homes = (path, path.parent) if path.is_file() else (path,)
-    if path.exists() and out.expanduser().resolve() in homes:
+    """Compares files and not their names, which links and letter case can hide."""
+    path, out = Path(source).expanduser(), out.expanduser()
+    if not (path.exists() and out.exists()):
+        return
+    files = [file for file in path.iterdir() if file.is_file()] if path.is_dir() else [path]
+    homes = {path, *(file.parent for file in files), *(file.resolve().parent for file in files)}
+    if any(map(out.samefile, homes)):
         raise ValueError(f"{out} holds the source, and is left alone. Choose another place.")
 
 

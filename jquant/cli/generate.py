@@ -65,7 +65,7 @@ def generate(
     for piece in lm._text.decode(token for token in tokens if token not in lm._stop_ids):
         text += piece
         if not as_json:
-            click.echo(printable(piece), nl=False)
+            click.echo(printable(piece, keep="\n\t"), nl=False)
 
     figures = _figures(times, len(ids), sum(row.bytes for row in rows(lm)))
     figures["offloaded_bytes"] = offloaded_bytes(lm.params)

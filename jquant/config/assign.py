@@ -9,6 +9,8 @@ from jquant.config.rules import Rule, canonical
 from jquant.errors import suggest
 from jquant.scheme import Scheme
 
+_MOST_WARNINGS = 10
+
 
 class Layer(NamedTuple):
     """A layer that could be quantized.
@@ -33,9 +35,7 @@ def assign(config: QuantConfig, layers: Sequence[Layer]) -> dict[str, Scheme | N
             "The config quantizes no weight. Add 'rules', or DeepSpeed's 'weight_quantization'."
         )
     rules = {layer.name: _rule_of(config, layer) for layer in layers}
-    for rule in config._rules:
-        if rule not in rules.values():
-            _report_idle(rule, layers)
+    _report_all_idle(config, set(rules.values()), layers)
     for layer in layers:
         if layer.tied_to is not None:
             _check_tie(layer.tied_to, layer.name, rules)
@@ -84,7 +84,17 @@ def _rule_of(config: QuantConfig, layer: Layer) -> Rule | None:
                 "scanned layers that must share one scheme. Match the whole stack, or unroll it."
             )
         found += members
-    return next((rule for rule in config._rules if rule in found), None)
+    return found[0] if len(found) == 1 else next((r for r in config._rules if r in found), None)
+
+
+def _report_all_idle(config: QuantConfig, used: set[Rule | None], layers: Sequence[Layer]) -> None:
+    """A native rule that matches nothing is an error, so each of those is looked at."""
+    idle = [rule for rule in config._rules if rule not in used]
+    foreign = [rule for rule in idle if rule.syntax != "glob"]
+    for rule in [rule for rule in idle if rule.syntax == "glob"] + foreign[:_MOST_WARNINGS]:
+        _report_idle(rule, layers)
+    if rest := foreign[_MOST_WARNINGS:]:
+        _warn(f"{len(rest)} more rules, from {rest[0].match!r} on, have no effect.")
 
 
 def _report_idle(rule: Rule, layers: Sequence[Layer]) -> None:

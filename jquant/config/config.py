@@ -2,18 +2,20 @@
 
 import copy
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jquant import limits
 from jquant.activations import CacheRounding
 from jquant.config import deepspeed, dialects, native
 from jquant.config.paddle import PaddleConfig, observer
-from jquant.config.rules import KINDS, Rule
+from jquant.config.rules import KINDS, Rule, canonical
 from jquant.errors import check_choice, naming
 from jquant.scheme import Scheme
-from jquant.textfiles import parse_json, read_json
+from jquant.textfiles import check_depth, parse_json, read_json
 
 _HEAD_SCHEME = Scheme.parse("int6")
 
@@ -33,9 +35,11 @@ class QuantConfig:
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> "QuantConfig":
         """Reads `{"rules": [...]}`, or a config for DeepSpeedFP, DeepSpeed or PaddleNLP."""
+        check_depth(config)
         fields = dialects.section(config)
         source = None if dialects.is_native(fields) else copy.deepcopy(fields)
         rules, cache = dialects.read(fields)
+        limits.check(len(rules), limits.RULES, "rules")
         placement = deepspeed.read_placement(fields)
         return cls(rules, _source=source, _kv_cache=cache, _placement=placement)
 
@@ -60,6 +64,14 @@ class QuantConfig:
         rule = rule_for(self, name, kind)
         return None if rule is None else rule.scheme_of(kind)
 
+    @functools.cached_property
+    def _numbers(self) -> dict[str | None, list[int]]:
+        """Of the rules, by their sole name. With it, a rule for each layer takes linear time."""
+        numbers: dict[str | None, list[int]] = {}
+        for number, rule in enumerate(self._rules):
+            numbers.setdefault(rule.sole_name, []).append(number)
+        return numbers
+
 
 ConfigLike = QuantConfig | PaddleConfig | Scheme | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -81,7 +93,9 @@ def as_config(config: ConfigLike) -> QuantConfig:
 
 def rule_for(config: QuantConfig, name: str, kind: str) -> Rule | None:
     check_choice("kind of layer", kind, KINDS)
-    rules = [rule for rule in config._rules if kind in rule.kinds and rule.matches(name)]
+    numbers = sorted(config._numbers.get(canonical(name), []) + config._numbers.get(None, []))
+    rules = [config._rules[number] for number in numbers]
+    rules = [rule for rule in rules if kind in rule.kinds and rule.matches(name)]
     if len(keys := [rule.match for rule in rules if rule.syntax == "substring"]) > 1:
         raise ValueError(
             f"{name} matches both {keys[0]!r} and {keys[1]!r} of 'post_init_quant', but a layer "

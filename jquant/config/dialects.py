@@ -9,7 +9,6 @@ from jquant.config import deepspeed, native, paddle, paddle_rules
 from jquant.config.rules import Reading
 from jquant.config.values import fields_of, word
 from jquant.errors import suggest
-from jquant.textfiles import read_json
 
 _FILES = ("quant_config.json", "quantize_config.json", "config.json")
 _SECTION = "quantization_config"
@@ -68,7 +67,7 @@ def refuse_gptq_weights(file: Path, config: Mapping[str, Any]) -> None:
 
 def _tensor_names(file: Path) -> set[str]:
     if file.name.endswith(".index.json"):
-        return set(read_json(file).get("weight_map", ()))
+        return set(shards.read_index(file))
     return set(shards.scan(file)[0]) if file.suffix == ".safetensors" else set()
 
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jquant import limits
 from jquant.activations import CacheRounding
 from jquant.config.activations import read_activations, read_cache
 from jquant.config.rules import Reading, Rule
@@ -26,6 +27,7 @@ def read(config: Mapping[str, Any]) -> Reading:
             f"'rules' is {rules!r:.80}, but must list one or more rules, such as "
             '[{"match": "*", "scheme": "int4"}].'
         )
+    limits.check(len(rules), limits.RULES, "rules")
     return tuple(_read_rule(number, rule) for number, rule in enumerate(rules, 1)), cache
 
 

@@ -3,15 +3,15 @@
 import dataclasses
 import json
 import os
-import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jquant import limits, patterns
 from jquant.activations import OBSERVERS
 from jquant.config import values
-from jquant.errors import suggest
+from jquant.errors import naming, suggest
 
 WEIGHT_ONLY = ("weight_only_int8", "weight_only_int4")
 QLORA = ("nf4", "fp4")
@@ -132,7 +132,7 @@ def _read(name: str, value: Any) -> Any:
     match name:
         case "weight_quantize_algo" if isinstance(value, Mapping):
             algorithms = values.fields_of(value, optional=_ALGORITHMS)
-            return {key: _patterns(key, patterns) for key, patterns in algorithms.items()}
+            return {key: _patterns(key, listed) for key, listed in algorithms.items()}
         case "weight_quantize_algo":
             return values.choice(name, value, _ALGORITHMS)
         case "quant_type":
@@ -150,13 +150,9 @@ def _read(name: str, value: Any) -> Any:
 
 
 def _patterns(name: str, value: Any) -> list[str]:
-    patterns = list(value) if isinstance(value, list | tuple) else [value]
-    for pattern in patterns:
-        try:
-            re.compile(pattern)
-        except (re.error, TypeError) as error:
-            raise ValueError(
-                f"{name!r} holds {pattern!r:.80}, which is no regular expression: {error}. "
-                "Write patterns such as '.*q_proj'."
-            ) from None
-    return patterns
+    listed = list(value) if isinstance(value, list | tuple) else [value]
+    with naming(repr(name)):
+        limits.check(len(listed), limits.RULES, "patterns")
+        for pattern in listed:
+            patterns.check(pattern)
+    return listed

@@ -1,16 +1,19 @@
 """One rule: which layers it takes, and what it gives them."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 
+from jquant import limits, patterns
 from jquant.activations import CacheRounding
 from jquant.scheme import Scheme
 
 KINDS = ("linear", "embedding")
 
 
+@functools.lru_cache(2**15)
 def canonical(name: str) -> str:
     """Linen's `layers_0` as `layers.0`, so that one config serves every framework."""
     return re.sub(r"_(\d+)(?=\.|$)", r".\1", name)
@@ -29,6 +32,15 @@ class Rule:
     scheme: Scheme | None
     syntax: str = "glob"
     kinds: tuple[str, ...] = KINDS
+
+    def __post_init__(self) -> None:
+        limits.check(len(self.match), limits.PATTERN_LENGTH, "characters in a pattern")
+
+    @property
+    def sole_name(self) -> str | None:
+        """The one name that it takes, if it has no wildcard."""
+        literal = self.syntax == "glob" and not set(self.match) & set("*?[")
+        return canonical(self.match) if literal else None
 
     @property
     def is_catch_all(self) -> bool:
@@ -58,6 +70,6 @@ def _fits_glob(name: str, pattern: str) -> bool:
 
 _SYNTAXES: dict[str, Callable[[str, str], bool]] = {
     "glob": _fits_glob,
-    "regex": lambda name, pattern: re.fullmatch(pattern, name) is not None,
+    "regex": lambda name, pattern: patterns.fits(pattern, name, "fullmatch"),
     "substring": lambda name, pattern: pattern in name,
 }

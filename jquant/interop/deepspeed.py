@@ -39,7 +39,7 @@ def to_fp_bytes(
         legacy: Writes no subnormals, which DeepSpeed before 0.20 misreads.
     """
     w, row = _floats(w), _fp_format(bits, mantissa_bits)
-    groups = w.reshape(_fp_groups(w.shape, group_size), -1)
+    groups = w.reshape(_fp_groups(w.shape, values.positive("group_size", group_size)), -1)
     codes, scale = deepspeed_codes.small_floats(groups, row, (1,), legacy)
     return np.hstack([bitstream.pack(codes, row.bits), scale.astype("<f4").view(np.uint8)])
 
@@ -54,6 +54,7 @@ def from_fp_bytes(
 ) -> QuantArray:
     """The weight in a buffer from any version of `FP_Quantize`. It decodes to float32."""
     data, shape, row = runs.as_numpy(data), _matrices(shape), _fp_format(bits, mantissa_bits)
+    group_size = values.positive("group_size", group_size)
     count, width = _fp_groups(shape, group_size), group_size * row.bits // 8 + _SCALE_BYTES
     if data.dtype not in (np.uint8, np.int8) or data.size != count * width:
         raise ValueError(
@@ -73,6 +74,7 @@ def to_flat_param(w: Any, bits: int, group_size: int, group_dim: int) -> np.ndar
     The codes' bytes often look like NaNs, so never cast it.
     """
     w = _floats(w)
+    bits, group_size, group_dim = _int_settings(w.ndim, bits, group_size, group_dim)
     groups = w.reshape(_int_groups(w.shape, w.dtype, bits, group_size, group_dim))
     codes, multiplier, low = deepspeed_codes.integers(groups, bits, (group_dim + 1,))
     codes = codes.ravel()
@@ -85,6 +87,7 @@ def from_flat_param(
 ) -> QuantArray:
     """The weight in a flat parameter. It decodes to that parameter's type."""
     flat, shape = runs.as_numpy(flat), _matrices(shape)
+    bits, group_size, group_dim = _int_settings(len(shape), bits, group_size, group_dim)
     _int_groups(shape, float_dtype(flat.dtype), bits, group_size, group_dim)
     words, groups = math.prod(shape) * bits // (8 * flat.itemsize), math.prod(shape) // group_size
     if flat.shape != (words + 2 * groups,):
@@ -169,14 +172,16 @@ def _matrices(shape: Sequence[int]) -> tuple[int, ...]:
 
 def _fp_format(bits: int, mantissa_bits: int | None) -> Format:
     row = FORMATS[FP_FORMATS[values.integer("bits", bits, FP_FORMATS)]]
-    rows = {None: row, row.mantissa_bits: row} | ({2: FORMATS["ds_fp8_e5m2"]} if bits == 8 else {})
+    rows = {None: row, row.mantissa_bits: row} | (
+        {2: FORMATS["ds_fp8_e5m2"]} if row.bits == 8 else {}
+    )
     if mantissa_bits not in rows:
         raise ValueError(f"At {bits} bits, mantissa_bits is in {list(rows)}, not {mantissa_bits}.")
     return rows[mantissa_bits]
 
 
 def _fp_groups(shape: tuple[int, ...], group_size: int) -> int:
-    count, rest = divmod(math.prod(shape), values.positive("group_size", group_size))
+    count, rest = divmod(math.prod(shape), group_size)
     if rest or not count or group_size % 8:
         raise ValueError(
             f"FP_Quantize needs a group_size that is a multiple of 8 and divides the size of "
@@ -185,13 +190,20 @@ def _fp_groups(shape: tuple[int, ...], group_size: int) -> int:
     return count
 
 
+def _int_settings(rank: int, bits: int, group_size: int, group_dim: int) -> tuple[int, int, int]:
+    """They often come straight from a config, so `"4"` and `4.0` are 4."""
+    return (
+        values.integer("bits", bits, INT_BITS),
+        values.positive("group_size", group_size),
+        values.integer("group_dim", group_dim, range(rank)),
+    )
+
+
 def _int_groups(
     shape: tuple[int, ...], dtype: np.dtype, bits: int, group_size: int, group_dim: int
 ) -> tuple[int, ...]:
     """The shape with its grouped axis split in two."""
-    values.integer("bits", bits, INT_BITS)
-    values.integer("group_dim", group_dim, range(len(shape)))
-    count, rest = divmod(shape[group_dim], values.positive("group_size", group_size))
+    count, rest = divmod(shape[group_dim], group_size)
     if rest or not count:
         raise ValueError(f"group_size={group_size} must divide axis {group_dim} of shape {shape}.")
     if shape[-1] % (per_word := 8 * dtype.itemsize // bits):

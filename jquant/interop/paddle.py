@@ -50,6 +50,7 @@ def from_quant_weight(
     """
     data, scale = runs.as_numpy(quant_weight), _scales(weight_scale)
     algo = values.choice("algo", algo, [*_FORMATS, "llm.int8"])
+    shape = None if shape is None else [values.positive("shape", size) for size in shape]
     if data.dtype not in (np.int8, np.uint8) or data.ndim != 2 or not data.size:
         raise ValueError(f"quant_weight is {data.dtype}{list(data.shape)}, not a matrix of bytes.")
     data = np.ascontiguousarray(data).view(np.uint8)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jquant import limits
 from jquant.models.options import Options
 from jquant.models.rope import Rope, read_rope
 
@@ -27,7 +28,10 @@ _HARMLESS = """
     task_specific_params chunk_size_feed_forward tokenizer_class is_llama_config n_ctx n_special
     reorder_and_upcast_attn gradient_checkpointing torchscript use_bfloat16 tf_legacy_loss
     is_decoder tie_encoder_decoder attn_implementation use_flash_attn model_name name_or_path
-    predict_special_tokens num_labels auto_map
+    predict_special_tokens num_labels auto_map *_token_index *_cache cache_implementation
+    organization license *_version version *_commit_hash finetuning_task prefix max_seq_len
+    *_max_len *_loss_coef *_init_* init_* pad_vocab_size_* make_vocab_size_* flash_attn* *_fused_*
+    fused_* *_checkpointing task_hashes return_legacy_* exponential_decay_* *_tp_plan *_pp_plan
 """.split()  # noqa: SIM905
 
 
@@ -69,7 +73,7 @@ class Architecture:
 def read_architecture(config: Mapping[str, Any]) -> Architecture:
     options = Options(config)
     model_type = options.choice("model_type", ("llama", "mistral", "qwen2", "qwen3", "gpt2"))
-    for name in options.get("architectures", []):
+    for name in options.listed("architectures"):
         if not str(name).endswith(("ForCausalLM", "LMHeadModel")):
             raise ValueError(f"the architecture {name!r} is not a causal language model.")
     for name in "is_encoder_decoder", "add_cross_attention", "rope_interleaved", "use_mrope":
@@ -88,7 +92,9 @@ def read_architecture(config: Mapping[str, Any]) -> Architecture:
 
 def _read_gpt2(options: Options) -> Architecture:
     width, heads = options.size("n_embd", 768), options.size("n_head", 12)
-    layers = _layer_count(options, "n_layer", 12)
+    layers = options.size("n_layer", 12, limits.LAYERS)
+    if width % heads:
+        raise ValueError(f"n_head={heads} does not divide n_embd={width}.")
     scale = (width // heads) ** -0.5 if options.flag("scale_attn_weights", True) else 1.0
     fading = options.flag("scale_attn_by_inverse_layer_idx", False)
     return Architecture(
@@ -110,10 +116,18 @@ def _read_gpt2(options: Options) -> Architecture:
 
 def _read_llama(options: Options, model_type: str) -> Architecture:
     width, heads = options.size("hidden_size"), options.size("num_attention_heads")
-    layers = _layer_count(options, "num_hidden_layers")
-    depth = options.size("head_dim", 128 if model_type == "qwen3" else width // heads)
+    layers = options.size("num_hidden_layers", most=limits.LAYERS)
+    depth = options.size("head_dim", 128 if model_type == "qwen3" else max(width // heads, 1))
+    if depth % 2 or not 4 <= depth <= limits.HEAD_DIM:
+        raise ValueError(
+            f"a head has {depth} features (head_dim), but RoPE needs an even number from 4 to "
+            f"{limits.HEAD_DIM}."
+        )
     default_context = {"llama": 2048, "mistral": 131072}.get(model_type, 32768)
     context = options.size("max_position_embeddings", default_context)
+    # Null means one for each head, but an absent field has the default of transformers' class.
+    absent = "num_key_value_heads" not in options.fields
+    kv_heads = 8 if absent and model_type == "mistral" else heads
     rope = read_rope(options, depth, context)
     return Architecture(
         family="llama",
@@ -121,9 +135,9 @@ def _read_llama(options: Options, model_type: str) -> Architecture:
         width=width,
         mlp_width=options.size("intermediate_size"),
         heads=heads,
-        kv_heads=options.size("num_key_value_heads", heads),
+        kv_heads=options.size("num_key_value_heads", kv_heads),
         depth=depth,
-        context=int(context * rope.dynamic_factor),
+        context=min(max(context, rope.reach), 2**31 - 1),
         epsilon=options.number("rms_norm_eps", 1e-6),
         activation=options.choice("hidden_act", ACTIVATIONS, "silu"),
         tied=options.flag("tie_word_embeddings", False),
@@ -133,12 +147,6 @@ def _read_llama(options: Options, model_type: str) -> Architecture:
         biased=_read_biases(options, model_type),
         qk_norm=model_type == "qwen3",
     )
-
-
-def _layer_count(options: Options, name: str, default: int | None = None) -> int:
-    if (layers := options.size(name, default)) > 4096:
-        raise ValueError(f"{name}={layers} is more than the 4096 layers that jquant loads.")
-    return layers
 
 
 def _read_biases(options: Options, model_type: str) -> frozenset[str]:
@@ -158,9 +166,9 @@ def _read_windows(options: Options, model_type: str, layers: int) -> tuple[int |
     window = options.size("sliding_window", 4096)
     if model_type == "mistral":
         return (window if enabled else None,) * layers
-    first = options.get("max_window_layers", 28)
+    first = options.index("max_window_layers", 28)
     names = "full_attention", "sliding_attention"
-    kinds = options.get("layer_types") or [names[enabled and i >= first] for i in range(layers)]
+    kinds = options.listed("layer_types") or [names[enabled and i >= first] for i in range(layers)]
     if len(kinds) != layers or any(kind not in names[: 1 + enabled] for kind in kinds):
         raise ValueError(
             f"layer_types={kinds!r:.200} must give each of {layers} layers one of "

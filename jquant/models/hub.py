@@ -1,16 +1,21 @@
 """Finds a model's files, on disk or on the Hugging Face Hub."""
 
+import functools
 import os
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from jquant.checkpoint.reader import COMPANIONS, CONFIG, Checkpoint, gguf_file, read_config
-from jquant.checkpoint.shards import INDEX
+from jquant.checkpoint.shards import INDEX, SINGLE, read_index
 from jquant.interop.gguf.container import SPLIT
 from jquant.interop.hf.reader import GPTQ_SETTINGS, GPTQ_WEIGHTS
 
 Source = str | os.PathLike[str]
+
+# Cached files are found well within this time, and so show no bar.
+_QUIET_SECONDS = 1
 
 
 def model_config(source: Source) -> dict[str, Any]:
@@ -36,8 +41,12 @@ def weights_path(source: Source) -> Path:
         return path
     if path.suffix == ".gguf":
         return _download_gguf(source)
-    weights = INDEX, "model*.safetensors", GPTQ_WEIGHTS
-    return download(source, [CONFIG, GPTQ_SETTINGS, *weights, *COMPANIONS])
+    path = download(source, [CONFIG, GPTQ_SETTINGS, INDEX, SINGLE, GPTQ_WEIGHTS, *COMPANIONS])
+    if (path / SINGLE).exists() or not (path / INDEX).exists():
+        return path
+    # A repository may hold other weights too, and its shards may have any names.
+    shards = set(read_index(path / INDEX).values())
+    return path if all((path / s).exists() for s in shards) else download(source, sorted(shards))
 
 
 def _download_gguf(source: Source) -> Path:
@@ -52,19 +61,55 @@ def _download_gguf(source: Source) -> Path:
 
 
 def download(source: Source, patterns: Sequence[str]) -> Path:
+    """Of OWNER/NAME, or OWNER/NAME@REVISION. The client retries, and falls back on its cache."""
     if not isinstance(source, str) or source.startswith((".", "/", "~")):
         raise FileNotFoundError(f"There is no folder or file {source}.")
 
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import snapshot_download
 
+    name, _, revision = source.partition("@")
+    options: Any = dict(revision=revision or None, tqdm_class=_late_bar())
     try:
-        return Path(snapshot_download(source, allow_patterns=list(patterns)))
-    except errors.GatedRepoError:
-        cause = "it is gated. Accept its terms on the Hub, then run 'hf auth login'"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        cause = "it is neither a folder here nor a public model there. Check the name"
-    except errors.LocalEntryNotFoundError:
-        cause = "it is not cached, and the Hub did not give it. Check the name and the network"
-    except errors.HfHubHTTPError as error:
-        cause = " ".join(str(error).split())
-    raise OSError(f"Cannot fetch {source!r} from the Hugging Face Hub: {cause}.")
+        return Path(snapshot_download(name, allow_patterns=list(patterns), **options))
+    except Exception as error:  # Those of its HTTP library and of Xet share no narrower type.
+        raise OSError(
+            f"Cannot fetch {source!r} from the Hugging Face Hub: {_cause(error)}."
+        ) from error
+
+
+def _cause(error: Exception) -> str:
+    from huggingface_hub import constants, errors
+
+    match error:
+        case errors.GatedRepoError():
+            return "it is gated. Accept its terms on the Hub, then run 'hf auth login'"
+        case errors.RepositoryNotFoundError() | errors.HFValidationError():
+            return (
+                "it is neither a folder here nor a public model there. Check the name; for a "
+                "private model, run 'hf auth login'"
+            )
+        case errors.RevisionNotFoundError():
+            return "the model has no such branch, tag or commit"
+        case errors.LocalEntryNotFoundError() if constants.HF_HUB_OFFLINE:
+            return "it is not cached, and HF_HUB_OFFLINE is set"
+        case errors.LocalEntryNotFoundError():
+            reply = getattr(error.__cause__, "response", None)
+            answer = "cannot be reached" if reply is None else f"answered {reply.status_code}"
+            return f"it is not cached, and the Hub {answer}. Check the name and the network"
+    return f"{' '.join(str(error).split()).rstrip('.')} ({type(error).__name__})"
+
+
+@functools.cache
+def _late_bar() -> type:
+    from huggingface_hub.utils import tqdm
+
+    class LateBar(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            self._shows_at = time.monotonic() + _QUIET_SECONDS
+            super().__init__(*args, **options | {"delay": _QUIET_SECONDS})
+
+        def refresh(self, *args: Any, **options: Any) -> Any:
+            """tqdm's delay holds back only its own refreshes, not the client's."""
+            return time.monotonic() >= self._shows_at and super().refresh(*args, **options)
+
+    return LateBar

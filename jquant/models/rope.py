@@ -23,6 +23,7 @@ class Rope:
         gain: Multiplies the rotated features.
         threshold: Sequences longer than this use `long_frequencies`, or else stretch the base by
             `dynamic_factor`. None if the length has no effect.
+        reach: The length that the scaling is meant for, if that can pass the config's own context.
     """
 
     frequencies: tuple[float, ...]
@@ -30,6 +31,7 @@ class Rope:
     threshold: int | None = None
     long_frequencies: tuple[float, ...] | None = None
     dynamic_factor: float = 1.0
+    reach: int = 0
 
     def rotation(self, positions: jax.Array) -> Rotation:
         """Cosines and sines for positions [batch, length], as [batch, length, 1, depth / 2]."""
@@ -72,6 +74,8 @@ def read_rope(config: Options, depth: int, context: int) -> Rope:
         source.fixed("partial_rotary_factor", 1)
     kind = options.choice("rope_type", _SCALINGS, options.get("type", "default"))
     base = options.number("rope_theta", config.number("rope_theta", 10000))
+    if base <= 1:
+        raise ValueError(f"rope_theta must be above 1, not {base}.")
     trained = options.size("original_max_position_embeddings", context)
     trained = config.size("original_max_position_embeddings", trained)
     frequencies = base ** -(np.arange(0, depth, 2) / depth)
@@ -89,7 +93,8 @@ def _linear(frequencies: np.ndarray, options: Options, trained: int, context: in
 
 
 def _dynamic(frequencies: np.ndarray, options: Options, trained: int, context: int) -> Rope:
-    return Rope(tuple(frequencies), threshold=context, dynamic_factor=options.number("factor"))
+    factor = options.number("factor")
+    return Rope(tuple(frequencies), 1, context, dynamic_factor=factor, reach=int(context * factor))
 
 
 def _llama3(frequencies: np.ndarray, options: Options, trained: int, context: int) -> Rope:
@@ -112,21 +117,20 @@ def _yarn(frequencies: np.ndarray, options: Options, trained: int, context: int)
     def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
-    weights = options.get("mscale"), options.get("mscale_all_dim")
+    weights = [options.get(name) and options.number(name) for name in ("mscale", "mscale_all_dim")]
     default = gain(weights[0]) / gain(weights[1]) if all(weights) else gain(1)
     scaled = frequencies * (1 - slowed + slowed / factor)
-    return Rope(tuple(scaled), options.number("attention_factor", default))
+    return Rope(
+        tuple(scaled), options.number("attention_factor", default), reach=int(trained * factor)
+    )
 
 
 def _longrope(frequencies: np.ndarray, options: Options, trained: int, context: int) -> Rope:
     def divided(name: str) -> tuple[float, ...]:
-        factors = options.get(name)
-        if not isinstance(factors, list) or len(factors) != len(frequencies):
-            raise ValueError(f"{name} must list {len(frequencies)} numbers, not {factors!r:.80}.")
-        return tuple(frequencies / np.array(factors, float))
+        return tuple(frequencies / np.array(options.numbers(name, len(frequencies))))
 
     factor = max(options.number("factor", context / trained), 1)
-    gain = options.number("attention_factor", math.sqrt(1 + math.log(factor, trained)))
+    gain = options.number("attention_factor", math.sqrt(1 + math.log(factor, max(trained, 2))))
     return Rope(divided("short_factor"), gain, trained, divided("long_factor"))
 
 

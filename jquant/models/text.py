@@ -5,6 +5,7 @@ import functools
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import jinja2
@@ -13,10 +14,12 @@ import tokenizers
 from tokenizers.decoders import DecodeStream
 
 from jquant.errors import naming
-from jquant.textfiles import parse_json
+from jquant.textfiles import decode_text, parse_json
 
 Conversation = Sequence[Mapping[str, Any]]
 Prompt = str | Conversation
+
+_SAID = {"content", "tool_calls"}
 
 
 class Text:
@@ -29,24 +32,29 @@ class Text:
                 "folder, or use generate_ids."
             )
         self._files = files
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
-        except Exception as error:  # The library raises no narrower type.
-            raise ValueError(f"tokenizer.json cannot be read: {error}") from None
+        source = decode_text(files["tokenizer.json"], "tokenizer.json")
+        with _failing_as("tokenizer.json cannot be read"):
+            self._tokenizer = tokenizers.Tokenizer.from_str(source)
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
-        self._settings = self._json("special_tokens_map.json") | self._json("tokenizer_config.json")
+        legacy, settings = (
+            self._json("special_tokens_map.json"),
+            self._json("tokenizer_config.json"),
+        )
+        # As in transformers, the older file wins unless the newer one lists the added tokens.
+        self._settings = settings if "added_tokens_decoder" in settings else settings | legacy
 
-    def tokens(self, text: str) -> list[int]:
-        """The ids of plain text, with no special tokens added."""
-        return self._tokenizer.encode(text, add_special_tokens=False).ids
+    def tokens(self, text: str, framed: bool = False) -> list[int]:
+        """The ids of plain text; if `framed`, with the special tokens that go around it."""
+        with _failing_as("The model's tokenizer failed"):
+            return self._tokenizer.encode(text, add_special_tokens=framed).ids
 
     def encode(self, prompt: Prompt, chat: bool | None) -> list[int]:
         """A string is a user's message if `chat`; None means if the model has a chat template."""
         _check_prompt(prompt)
         if isinstance(prompt, str):
             if not (self._template is not None if chat is None else chat):
-                return self._tokenizer.encode(prompt).ids
+                return self.tokens(prompt, framed=True)
             prompt = [{"role": "user", "content": prompt}]
         return self.tokens(self.render(prompt))
 
@@ -64,16 +72,16 @@ class Text:
     def render(self, messages: Conversation) -> str:
         if self._template is None:
             raise ValueError("This model has no chat template. Give it plain text, without chat.")
-        try:
+        messages = _plain(messages)
+        with _failing_as("The model's chat template failed"):
             template = _sandbox().from_string(_without_generation_tags(self._template))
             names = dict(messages=messages, add_generation_prompt=True, tools=None, documents=None)
             return template.render(self._special_tokens() | names)
-        except (jinja2.TemplateError, TypeError, OverflowError) as error:
-            raise ValueError(f"The model's chat template failed: {error}") from None
 
     def stop_ids(self) -> list[int]:
         """The ids that the tokenizer, the config or the generation config calls an end."""
-        ends = [self._tokenizer.token_to_id(self._special_tokens().get("eos_token", ""))]
+        with _failing_as("The model's eos_token cannot be read"):
+            ends = [self._tokenizer.token_to_id(self._special_tokens().get("eos_token", ""))]
         for name in "config.json", "generation_config.json":
             value = self._json(name).get("eos_token_id")
             ends += value if isinstance(value, list) else [value]
@@ -82,10 +90,14 @@ class Text:
     @functools.cached_property
     def _template(self) -> str | None:
         if "chat_template.jinja" in self._files:
-            return self._files["chat_template.jinja"].decode("utf-8-sig")
+            return decode_text(self._files["chat_template.jinja"], "chat_template.jinja")
         template = self._settings.get("chat_template")
-        if isinstance(template, list):
-            return {entry["name"]: entry["template"] for entry in template}.get("default")
+        with _failing_as("The chat_template in tokenizer_config.json cannot be read"):
+            if isinstance(template, list):
+                template = {entry["name"]: entry["template"] for entry in template}
+            template = template.get("default") if isinstance(template, dict) else template
+            if not isinstance(template, str | None):
+                raise ValueError(f"{template!r:.80} is not text")
         return template
 
     def _special_tokens(self) -> dict[str, str]:
@@ -98,9 +110,27 @@ class Text:
             return parse_json(self._files.get(name, b"{}"))
 
 
+@contextmanager
+def _failing_as(words: str) -> Iterator[None]:
+    """A template can raise anything. tokenizers raises `Exception`, or panics past it."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise ValueError(f"{words}: {str(error) or type(error).__name__:.500}") from None
+
+
+def _plain(messages: Conversation) -> Conversation:
+    """As transformers gives them: with no null field, and no object whose methods could run."""
+    given = [{key: v for key, v in message.items() if v is not None} for message in messages]
+    with _failing_as("The prompt's messages must hold only what JSON can"):
+        return json.loads(json.dumps(given))
+
+
 def _check_prompt(prompt: Any) -> None:
     def is_message(item: object) -> bool:
-        return isinstance(item, Mapping) and {"role", "content"} <= item.keys()
+        return isinstance(item, Mapping) and "role" in item and bool(item.keys() & _SAID)
 
     if not isinstance(prompt, str) and not (
         isinstance(prompt, list | tuple) and all(map(is_message, prompt))
@@ -109,7 +139,7 @@ def _check_prompt(prompt: Any) -> None:
             "A prompt is a string, or a list of messages that each have a 'role' and a 'content'; "
             f"got {prompt!r:.200}. For token ids, use generate_ids."
         )
-    texts = [prompt] if isinstance(prompt, str) else [str(m["content"]) for m in prompt]
+    texts = [prompt] if isinstance(prompt, str) else [str(m.get("content")) for m in prompt]
     if broken := re.search("[\ud800-\udfff]", "".join(texts)):
         raise ValueError(f"The prompt holds {broken[0]!a}, which is not text. Give it as UTF-8.")
 
@@ -127,10 +157,13 @@ def _sandbox() -> jinja2.Environment:
     def fail(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
 
+    def tojson(value: Any, ensure_ascii: bool = False, indent: Any = None, **rest: Any) -> str:
+        return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **rest)
+
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    environment.filters["tojson"] = tojson
     environment.globals["raise_exception"] = fail
     environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
     return environment

@@ -86,7 +86,11 @@ def state_dict(
 ) -> Iterator[tuple[str, Tensor]]:
     flat = traverse_util.flatten_dict(params)
     for slot in slots_of(model):
-        param = flat[keys_of(slot)] if split is None else split.whole(keys_of(slot), flat[keys_of(slot)])
+        param = (
+            flat[keys_of(slot)]
+            if split is None
+            else split.whole(keys_of(slot), flat[keys_of(slot)])
+        )
         yield slot.name, to_tensor(slot.name, param.T if slot.role == "linear" else param)
 
 
@@ -155,8 +159,10 @@ def readers_of(
     model: Architecture, slots: Sequence[Slot], tensors: Mapping[str, Tensor]
 ) -> dict[str, Callable[[], Tensor]]:
     """How to read each slot. Every slot must be found, and every tensor used."""
-    prefix = body_of(model).NAME + "."
-    stored = {name if name.startswith((prefix, HEAD)) else prefix + name: name for name in tensors}
+    tops = prefix, _ = f"{body_of(model).NAME}.", f"{HEAD}."
+    stored = {name if name.startswith(tops) else prefix + name: name for name in tensors}
+    if twins := set(tensors) - set(stored.values()):
+        raise ValueError(f"The checkpoint has {min(twins)!r} both with and without {prefix!r}.")
     if model.tied and (head := stored.pop(f"{HEAD}.weight", None)):
         _check_same(tensors, stored.setdefault(f"{table_name(model)}.weight", head), head)
     shapes = {slot.name: slot.shape for slot in slots}

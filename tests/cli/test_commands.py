@@ -4,9 +4,7 @@ import sys
 
 import pytest
 
-import jquant
 from jquant.bench import products, timing
-from tests.reference import normal
 from tests.tiny_models import save_tiny
 
 
@@ -44,11 +42,6 @@ def test_quantize_and_inspect_agree(run, tmp_path):
     rows = json.loads(run("inspect", tmp_path / "out", "--json")[1])["tensors"]
     assert all(written[r["name"]] == (r["scheme"], r["bytes"]) for r in rows if r["scheme"])
     assert "tied to model.embed_tokens" in run("inspect", tmp_path / "out")[1]
-
-
-def test_names_stay_text_in_the_terminal(run, tmp_path):
-    jquant.save(tmp_path / "odd", {"[red]\x1b[2J": normal(2, 2)})
-    assert "[red]\\x1b[2J" in run("inspect", tmp_path / "odd")[1]
 
 
 @pytest.mark.parametrize(

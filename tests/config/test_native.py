@@ -54,6 +54,7 @@ def test_files_as_people_save_them(encoding, tmp_path):
         ('{"rules": [{"match": "*"}]}', "'scheme' is missing"),
         ('{"rules": [{"match": "*", "scheme": "int4", "scheme": "int8"}]}', "given twice"),
         ('{"rules": [{"match": "*", "scheme": null, "method": "minmax"}]}', "no effect"),
+        ("\n", "it is empty"),
         ("[]", "expected a JSON object"),
         pytest.param("[" * 100_000, "nested too deeply", id="deep"),
     ],

@@ -167,7 +167,7 @@ def test_patterns_fit_whole_names_and_the_last_algorithm_wins():
         ({"weight_quantize_algo": {"int4": []}}, "'int4'"),
         ({"quant_type": "nf4"}, "Unknown quant_type"),
         ({"act_quant_method": "mean"}, "Unknown act_quant_method"),
-        (NF4 | {"ignore_modules": ["*.head"]}, "no regular expression"),
+        (NF4 | {"ignore_modules": ["*.head"]}, "not a regular expression"),
         (NF4 | {"qlora_weight_blocksize": 96}, "must be 64, 128"),
         (INT8 | {"weight_quant_method": "abs_max", "group_size": 64}, "group_size=64 would have"),
         (FP8 | {"weight_block_size": [128]}, r"\[rows, columns\]"),

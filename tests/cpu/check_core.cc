@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cmath>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <random>
 #include <thread>
@@ -200,6 +201,110 @@ void check_attention(int seed) {
   expect(!jq_attend(&call) && is_close(y, want), "attention", seed);
 }
 
+// A fuzzer's values. A buffer mostly has the size that the mutated fields imply, so that the call
+// gets past the checks whenever they allow it. The sanitizers judge what happens then.
+class Fuzzer {
+ public:
+  explicit Fuzzer(int seed) : random(seed) {}
+
+  int64_t size(int most) { return 1 + random() % most; }
+
+  void mutate(const std::vector<int64_t*>& fields) {
+    constexpr int64_t kOdd[] = {
+        0,  -1, -16, 1,   2,   3,         4,         5,         7,         12,        15,
+        16, 17, 48,  128, 129, INT32_MAX, 1LL << 31, 1LL << 32, 1LL << 62, INT64_MAX, INT64_MIN};
+    for (int count = random() % 3; count > 0; --count) {
+      *fields[random() % fields.size()] = kOdd[random() % std::size(kOdd)];
+    }
+  }
+
+  // Any bits, so floats are often NaN, infinite or subnormal.
+  jq_buffer bytes(std::initializer_list<double> factors) {
+    double count = 1;
+    for (double factor : factors) count *= factor;
+    if (!(0 <= count && count < 1 << 18) || random() % 50 == 0) count = random() % 64;
+    std::vector<uint8_t>& data = held.emplace_back(size_t(count));
+    const int fill = random() % 4 ? -1 : random() % 2 * 255;
+    for (uint8_t& byte : data) byte = fill < 0 ? random() : fill;
+    return buffer(data);
+  }
+
+  Random random;
+
+ private:
+  std::vector<std::vector<uint8_t>> held;
+};
+
+double width_of(int64_t dtype) { return dtype == JQ_F32 ? 4 : dtype <= JQ_F16 ? 2 : 1; }
+double tiles(int64_t size, int64_t side) { return side ? std::ceil(double(size) / side) : 0; }
+float* writable(jq_buffer buffer) { return static_cast<float*>(const_cast<void*>(buffer.data)); }
+
+// Each gives whether the core took the call.
+bool fuzz_product(int seed) {
+  Fuzzer f(seed);
+  jq_spec specs[2];
+  int64_t stack = f.size(3), rows = f.size(seed % 8 ? 5 : 70), inputs = f.size(100);
+  std::vector<int64_t*> fields = {&stack, &rows};
+  for (jq_spec& spec : specs) {
+    spec = random_spec(f.random);
+    for (jq_grid& grid : spec.grids) {
+      if (grid.inputs == spec.inputs) grid.inputs = inputs;
+      fields.insert(fields.end(), {&grid.dtype, &grid.inputs, &grid.outputs});
+    }
+    spec.inputs = inputs, spec.outputs = f.size(80);
+    if (f.random() % 4 == 0) spec.byte_step = spec.table[1] = f.random() % 2 ? NAN : 0;
+    fields.insert(fields.end(), {&spec.inputs, &spec.outputs, &spec.bits, &spec.kind,
+                                 &spec.zero_code, &spec.mantissa_bits});
+  }
+  f.mutate(fields);
+  const bool gathered = seed % 3 == 0, fast = f.random() % 2;
+  const double members = stack, all_rows = double(rows) * (gathered ? 1 : stack);
+  jq_product products[2] = {};
+  for (int i : {0, 1}) {
+    const jq_spec& spec = specs[i];
+    const jq_buffer y = f.bytes({all_rows, double(spec.outputs), 4});
+    const double blocks = tiles(spec.inputs, 32) * tiles(spec.outputs, 16);
+    products[i] = {&spec, f.bytes({members, blocks, 64.0 * spec.bits}), {}, writable(y), y.bytes};
+    for (int g = 0; g < JQ_GRIDS; ++g) {
+      const jq_grid& grid = spec.grids[g];
+      products[i].grids[g] = f.bytes({members, tiles(spec.inputs, grid.inputs),
+                                      tiles(spec.outputs, grid.outputs), width_of(grid.dtype)});
+    }
+  }
+  const jq_buffer x = f.bytes({all_rows, double(specs[0].inputs), 4});
+  if (!gathered) return !jq_matmul(x, stack, rows, products, f.random() % 8 ? f.size(2) : 0, fast);
+  std::vector<int32_t> chosen(0 < rows && rows < 1 << 16 ? rows : 0);
+  for (int32_t& member : chosen) member = f.random() % 8 ? f.random() % 4 : f.random();
+  return !jq_gathered_matmul(x, chosen.data(), rows, stack, products, fast);
+}
+
+bool fuzz_attention(int seed) {
+  Fuzzer f(seed);
+  jq_attention a = {};
+  a.batch = f.size(2), a.tokens = f.size(seed % 16 ? 3 : 70), a.kv_heads = f.size(2);
+  a.heads = a.kv_heads * f.size(5), a.length = f.size(seed % 4 ? 20 : 300);
+  a.depth = 16 * f.size(3), a.dtype = f.random() % JQ_DTYPES;
+  f.mutate({&a.batch, &a.tokens, &a.heads, &a.kv_heads, &a.length, &a.depth, &a.dtype});
+  const double tokens = double(a.batch) * a.tokens, width = width_of(a.dtype);
+  const double slots = double(a.batch) * a.kv_heads * a.length;
+  a.queries = f.bytes({tokens, double(a.heads), 4.0 * a.depth});
+  a.keys = f.bytes({slots, width * a.depth}), a.values = f.bytes({slots, width * a.depth});
+  a.key_peaks = f.bytes({slots, 4.0 * (width == 1)});
+  a.value_peaks = f.bytes({slots, 4.0 * (width == 1)});
+  a.mask = f.bytes({tokens, double(a.length)});
+  std::vector<char> y(a.queries.bytes);
+  a.y = reinterpret_cast<float*>(y.data());
+  return !jq_attend(&a);
+}
+
+void fuzz(bool (*attempt)(int), const char* what, int count) {
+  const char* effort = std::getenv("JQUANT_FUZZ");
+  count *= effort ? std::atoi(effort) : 1;
+  int taken = 0;
+  for (int seed = 0; seed < count; ++seed) taken += attempt(seed);
+  expect(count / 4 < taken && taken < count * 3 / 4, what, taken);
+}
+
 }  // namespace
 
 int main() {
@@ -215,6 +320,8 @@ int main() {
       });
     }
     for (std::thread& caller : callers) caller.join();
+    fuzz(fuzz_product, "a fair share of fuzzed products taken", 600);
+    fuzz(fuzz_attention, "a fair share of fuzzed attention taken", 200);
   }
   std::printf("core: %d passed, %d failed\n", passed.load(), failed.load());
   return failed > 0;

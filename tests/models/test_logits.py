@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import jquant
+from jquant.models.architecture import read_architecture
 from tests.reference import relative_error
 from tests.tiny_models import IDS, logits, save_tiny
 
@@ -188,3 +189,19 @@ def test_a_bad_weight_is_named(tmp_path):
     model.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=r"model.layers.1.mlp.up_proj.weight: .*nan at \[3, 5\]"):
         jquant.load_model(tmp_path, "int4")
+
+
+def test_yarn_extends_the_context_and_bookkeeping_keys_are_passed_over():
+    config = transformers.Qwen2Config(max_position_embeddings=32768).to_dict()
+    assert read_architecture(config | {"organization": "a", "max_seq_len": 9}).context == 32768
+    # As Qwen's model cards have users add it.
+    scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    assert read_architecture(config | {"rope_scaling": scaling}).context == 131072
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3", "gpt2"])
+def test_our_defaults_are_those_of_transformers(model_type):
+    full = transformers.AutoConfig.for_model(model_type).to_dict()
+    sizes = "vocab_size hidden_size intermediate_size num_attention_heads num_hidden_layers"
+    least = {key: full[key] for key in ["model_type", *sizes.split()] if key in full}
+    assert read_architecture(least) == read_architecture(full)

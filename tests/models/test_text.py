@@ -2,6 +2,7 @@ import json
 
 import pytest
 import tokenizers
+import transformers
 
 from jquant.models.text import Text
 
@@ -55,3 +56,46 @@ def test_templates_that_fail(template, message):
 def test_what_is_not_a_prompt(prompt):
     with pytest.raises(ValueError, match="prompt"):
         byte_text("{{ messages }}").encode(prompt, chat=None)
+
+
+@pytest.mark.parametrize(
+    "template", ["{{ 1 // 0 }}", "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", [{"a": 1}], 3]
+)
+def test_a_template_cannot_end_in_a_traceback(template):
+    with pytest.raises(ValueError, match=r"chat.template"):
+        byte_text(template).encode("Hello", chat=True)
+
+
+def test_a_template_is_given_no_object_whose_methods_it_could_call(tmp_path):
+    text = byte_text("{{ messages[0].file.touch() }}")
+    with pytest.raises(ValueError, match="only what JSON can"):
+        text.encode([{"role": "user", "content": "", "file": tmp_path / "made"}], chat=True)
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize("newer", [{}, {"added_tokens_decoder": {}}])
+def test_messages_and_special_tokens_are_rendered_as_in_transformers(newer, tmp_path):
+    template = "{{ messages | tojson(false, 1) }}{{ eos_token }}{{ bos_token }}"
+    files = dict(byte_text()._files)
+    settings = {"chat_template": {"default": template}, "eos_token": "!", **newer}
+    files["tokenizer_config.json"] = json.dumps(settings).encode()
+    files["special_tokens_map.json"] = b'{"eos_token": "?", "bos_token": "#"}'
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    messages = [
+        {"role": "user", "content": "é"},
+        {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]},
+        {"role": "assistant", "tool_calls": []},
+    ]
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    want = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert Text(files).encode(messages, chat=None) == want
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_tokenizers_files_as_people_save_them(encoding):
+    files = byte_text()._files | {
+        "chat_template.jinja": b"{{ eos_token }}\r\n{{ messages[0].content }}"
+    }
+    text = Text({name: content.decode().encode(encoding) for name, content in files.items()})
+    assert "".join(text.decode(text.encode("é", chat=None))) == "!\né"

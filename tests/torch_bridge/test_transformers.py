@@ -199,7 +199,7 @@ def test_a_config_that_does_not_fit_the_weights(packed, load):
         load(packed)
     fields["quantization_config"]["format_version"] = 2
     (packed / "config.json").write_text(json.dumps(fields))
-    with pytest.raises(ValueError, match="format_version"):
+    with pytest.raises(ValueError, match="format version 2"):
         load(packed)
 
 

@@ -216,7 +216,8 @@ struct ByteDot {
                                   : _mm256_maddubs_epi16(w, v);
     pairs = turn % kRun == 0 ? products : _mm256_add_epi16(pairs, products);
     if ((turn + 1) % kRun == 0 || turn + 1 == turns) {
-      sum += (I32)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+      // It must wrap, as a NaN among the activations starts the sum at INT32_MIN.
+      sum = (I32)((U32)sum + (U32)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
     }
   }
 };

@@ -151,11 +151,13 @@ def _rope(
     keys: dict[str, Any] = {"rope.freq_base": base}
     if kind == "default":
         return keys, None
-    if kind in ("linear", "yarn") and {"factor"} <= fields.keys() <= {*_SCALING_KEYS.values()}:
-        fields["factor"] = float(fields["factor"])
-        return keys | {key: fields[f] for key, f in _SCALING_KEYS.items() if f in fields}, None
     rope = model.rope
     assert rope is not None
+    if kind in ("linear", "yarn") and {"factor"} <= fields.keys() <= {*_SCALING_KEYS.values()}:
+        fields["factor"] = float(fields["factor"])
+        if kind == "yarn":  # llama.cpp would take the whole context for the trained one.
+            fields["original_max_position_embeddings"] = round(rope.reach / fields["factor"])
+        return keys | {key: fields[f] for key, f in _SCALING_KEYS.items() if f in fields}, None
     steady = rope.threshold is None or rope.long_frequencies == rope.frequencies
     if name != "llama" or rope.gain != 1 or not steady:
         raise ValueError(

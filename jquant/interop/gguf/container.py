@@ -4,7 +4,6 @@ llama.cpp's own Python reader makes two NumPy arrays for each token and merge, w
 time and memory than all the weights of a small model do.
 """
 
-import math
 import mmap
 import re
 import struct
@@ -14,7 +13,8 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from jquant.checkpoint.shards import Entry, check_fetched
+from jquant import limits
+from jquant.checkpoint.shards import Entry, check_fetched, check_shape
 from jquant.interop.gguf.blocks import BLOCK_TYPES, BlockType
 
 MAGIC = b"GGUF"
@@ -72,7 +72,7 @@ def _scan_file(path: Path) -> tuple[dict[str, Any], dict[str, Stored]]:
                 raise EOFError("it does not start with 'GGUF'")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 return _Header(path, data).read()
-    except (EOFError, UnicodeDecodeError, RecursionError) as error:
+    except (EOFError, UnicodeDecodeError) as error:
         raise OSError(
             f"{path} is truncated, damaged or not a GGUF file ({error}). Fetch it again."
         ) from None
@@ -88,18 +88,24 @@ class _Header:
         version, tensor_count, value_count = self._unpack("IQQ")
         if version not in (2, 3):
             raise ValueError(f"its version is {version}; jquant reads little-endian GGUF 2 and 3.")
+        self._expect(13 * value_count + 24 * tensor_count)
+        limits.check(tensor_count, limits.TENSORS, "tensors")
         metadata = {self._string(): self._value(*self._unpack("I")) for _ in range(value_count)}
+        if len(metadata) != value_count:
+            raise EOFError("two values have the same key")
         infos = [self._tensor_info() for _ in range(tensor_count)]
         alignment = metadata.get("general.alignment", 32)
-        if type(alignment) is not int or alignment < 1:
+        if type(alignment) is not int or alignment < 1 or alignment & alignment - 1:
             raise EOFError(f"its alignment is {alignment!r:.40}")
         self._at += -self._at % alignment
         tensors = {info[0]: self._stored(*info) for info in infos}
         if len(tensors) != len(infos):
             raise EOFError("two tensors have the same name")
+        _check_apart(tensors, alignment)
         return metadata, tensors
 
     def _stored(self, name: str, shape: tuple[int, ...], type_id: int, offset: int) -> Stored:
+        check_shape(name, shape)
         kind = BLOCK_TYPES.get(type_id)
         if kind is None and type_id not in FLOAT_TYPES:
             raise ValueError(
@@ -113,7 +119,7 @@ class _Header:
         entry = Entry(
             self._path, self._at + offset, FLOAT_TYPES.get(type_id, np.dtype("u1")), shape
         )
-        if entry.offset + math.prod(shape) * entry.dtype.itemsize > len(self._data):
+        if entry.offset + entry.nbytes > len(self._data):
             raise EOFError(f"{name!r} runs past its end")
         return Stored(entry, kind)
 
@@ -121,7 +127,7 @@ class _Header:
         name, sizes = self._string(), self._many("Q", *self._unpack("I"))
         return name, sizes[::-1], *self._unpack("IQ")
 
-    def _value(self, kind: int) -> Any:
+    def _value(self, kind: int, depth: int = 0) -> Any:
         if kind == _STRING:
             return self._string()
         if kind in _SCALARS:
@@ -131,7 +137,9 @@ class _Header:
         kind, count = self._unpack("IQ")
         if kind in _SCALARS:
             return list(self._many(_SCALARS[kind], count))
-        return [self._value(kind) for _ in range(count)]
+        limits.check(depth, limits.JSON_DEPTH, "levels of arrays")
+        self._expect(8 * count)
+        return [self._value(kind, depth + 1) for _ in range(count)]
 
     def _string(self) -> str:
         return self._take(int.from_bytes(self._take(8), "little")).decode()
@@ -144,7 +152,22 @@ class _Header:
         return struct.unpack("<" + codes, self._take(struct.calcsize("<" + codes)))
 
     def _take(self, size: int) -> bytes:
+        self._expect(size)
         start, self._at = self._at, self._at + size
-        if self._at > len(self._data):
-            raise EOFError("its header runs past its end")
         return self._data[start : self._at]
+
+    def _expect(self, size: int) -> None:
+        """Raises unless the header can have this many more bytes."""
+        if (end := self._at + size) > len(self._data):
+            raise EOFError("its header runs past its end")
+        if end > limits.HEADER_BYTES:
+            limits.check(end, limits.HEADER_BYTES, "bytes of header, or more")
+
+
+def _check_apart(tensors: dict[str, Stored], alignment: int) -> None:
+    """llama.cpp refuses these too. Shared bytes would let a small file fill the memory."""
+    end = 0
+    for name, (entry, _) in sorted(tensors.items(), key=lambda item: item[1].entry.offset):
+        if entry.nbytes and (entry.offset < end or entry.offset % alignment):
+            raise EOFError(f"{name!r:.200} is misaligned, or overlaps another tensor")
+        end = max(end, entry.offset + entry.nbytes)

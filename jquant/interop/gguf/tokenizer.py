@@ -15,6 +15,10 @@ SPECIAL_TOKENS = {
     "padding": "pad_token",
 }
 SPACE = "\u2581"
+# llama.cpp's defaults for SentencePiece.
+_PIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+# SentencePiece trains none longer.
+_LONGEST_PIECE = 512
 
 # llama.cpp stops at these whether or not the metadata says so.
 _ENDS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>"}
@@ -78,7 +82,7 @@ def to_files(metadata: Mapping[str, Any]) -> dict[str, bytes]:
     model, splitter = keys.get("model", "none"), keys.get("pre")
     if model in ("none", "no_vocab"):
         return {}
-    if model != "llama" and (model != "gpt2" or splitter not in SPLITTERS):
+    if model != "llama" and (model != "gpt2" or str(splitter) not in SPLITTERS):
         warnings.warn(
             f"jquant cannot build GGUF's tokenizer {model!r} with the pre-tokenizer {splitter!r}. "
             "To give the model text, put its tokenizer.json beside the file.",
@@ -86,7 +90,9 @@ def to_files(metadata: Mapping[str, Any]) -> dict[str, bytes]:
         )
         return {}
     try:
-        files = _files(keys, metadata.get("tokenizer.chat_template"))
+        files = _files(
+            _PIECE_IDS | keys if model == "llama" else keys, metadata.get("tokenizer.chat_template")
+        )
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise ValueError(f"its tokenizer is incomplete or damaged ({error!r:.120}).") from None
     return {name: json.dumps(fields, ensure_ascii=False).encode() for name, fields in files.items()}
@@ -147,10 +153,10 @@ def _pieces(keys: Json, unknown: str | None) -> Json:
     merges = [
         [token[:cut], token[cut:]]
         for token in sorted(scores, key=lambda token: -scores[token])
-        for cut in range(1, len(token))
+        for cut in range(1, min(len(token), _LONGEST_PIECE))
         if token[:cut] in scores and token[cut:] in scores
     ]
-    prefixed = keys.get("add_space_prefix", True)
+    prefixed = bool(keys.get("add_space_prefix", True))
     inward: list[Json] = [{"type": "Prepend", "prepend": SPACE}] * prefixed
     inward += [_replace(" ", SPACE)]
     outward = [_replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]

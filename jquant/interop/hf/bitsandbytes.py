@@ -55,11 +55,12 @@ class BitsAndBytes(Method):
             raise not_read(f"a quant_map other than the usual table of {self._table}")
         shape, block = _shape(state), state.size("blocksize")
         *lead, inputs = shape
+        codes = _codes(layer, math.prod(lead), inputs)
         # Blocks run on across the ends of rows; their pieces of this size never do.
         group = math.gcd(inputs, block)
         scale = self._absmax(layer, state, -(-math.prod(shape) // block))
-        scale = scale.repeat(block // group)[: math.prod(shape) // group]
-        parts = {"codes": _codes(layer, math.prod(lead), inputs), "scale": scale}
+        scale = scale.repeat(min(block, math.prod(shape)) // group)[: math.prod(shape) // group]
+        parts = {"codes": codes, "scale": scale}
         parts = {name: part.reshape(*lead, -1) for name, part in parts.items()}
         return PlainTensor(Scheme(row.name, (group, 1)), shape, parts)
 
@@ -69,7 +70,7 @@ class BitsAndBytes(Method):
         codes = layer.read(".weight.absmax", [np.uint8], [count])
         table = layer.read(".weight.nested_quant_map", [np.float32], [256])
         block, offset = state.size("nested_blocksize"), state.get("nested_offset")
-        if type(offset) not in (int, float):
+        if type(offset) not in (int, float) or not abs(offset) < 1e38:
             raise ValueError(f"its quant_state gives nested_offset={offset!r:.80}, not a number.")
         outer = layer.read(".weight.nested_absmax", [np.float32], [-(-count // block)])
         # A table, a factor and an offset are more than two grids can hold; float32 holds them all.

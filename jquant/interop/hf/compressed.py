@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jquant import patterns
 from jquant.checkpoint import bitstream
 from jquant.checkpoint.plain import PlainTensor
 from jquant.formats import FORMATS
 from jquant.interop.hf.floats import E4M3, E8M0, block_tile, fp8_tensor
 from jquant.interop.hf.integers import as_stream, integer_tensor, unpack_words, word_count
-from jquant.interop.hf.layer import DISAGREE, Layer, Method, compile_pattern, not_read
+from jquant.interop.hf.layer import DISAGREE, Layer, Method, check_patterns, not_read
 from jquant.interop.rows import by_rows
 from jquant.models.options import Options
 from jquant.scheme import Scheme, Tile, grid_shape
@@ -56,10 +57,10 @@ class CompressedTensors(Method):
             options = _options(f"the group {name!r}", group)
             if options.get("weights") is not None:
                 layout = options.get("format", fields.get("format"))
-                targets = map(str, options.get("targets", []))
+                targets = map(str, options.listed("targets"))
                 self._groups |= dict.fromkeys(targets, _read_group(options, layout))
-        patterns = sorted(target for target in self._groups if target.startswith("re:"))
-        self._patterns = {target: compile_pattern(target[3:]) for target in patterns}
+        self._patterns = sorted(target[3:] for target in self._groups if target.startswith("re:"))
+        check_patterns(self._patterns)
 
     def read(self, layer: Layer) -> PlainTensor:
         group = self._group(layer.name)
@@ -78,9 +79,9 @@ class CompressedTensors(Method):
 
     def _group(self, layer: str) -> _Group:
         """A target that names the layer comes first, then a pattern, then the layer's class."""
-        patterns = [target for target, pattern in self._patterns.items() if pattern.match(layer)]
+        fitting = [f"re:{p}" for p in self._patterns if patterns.fits(p, layer, "match")]
         kind = "Embedding" if is_table(layer) else "Linear"
-        for target in layer, *patterns, kind:
+        for target in layer, *fitting, kind:
             if target in self._groups:
                 return self._groups[target]
         raise ValueError(f"{layer!r} is quantized, but no config group targets it. {DISAGREE}")

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jquant import patterns
 from jquant.checkpoint.plain import PlainTensor
 from jquant.interop.hf.integers import as_stream, integer_tensor, unpack_words, word_count
-from jquant.interop.hf.layer import Layer, Method, compile_pattern, not_read
+from jquant.interop.hf.layer import Layer, Method, check_patterns, not_read
 from jquant.interop.rows import read_transposed
 from jquant.models.options import Options
 from jquant.scheme import Tile, grid_shape
@@ -33,13 +34,15 @@ class Gptq(Method):
         rules = fields.get("dynamic") or {}
         if not isinstance(rules, dict) or not all(isinstance(r, dict) for r in rules.values()):
             raise ValueError(f"dynamic must map patterns to settings, not {rules!r:.80}.")
+        usual = {key: fields.get(key) for key in ("bits", "group_size", "sym")}
         self._overrides = [
-            (compile_pattern(re.sub(r"^[+-]:", "", pattern)), _settings({**fields, **changes}))
+            (re.sub(r"^[+-]:", "", pattern), _settings(usual | changes))
             for pattern, changes in rules.items()
         ]
+        check_patterns([pattern for pattern, _ in self._overrides])
 
     def read(self, layer: Layer) -> PlainTensor:
-        matches = (settings for pattern, settings in self._overrides if pattern.match(layer.name))
+        matches = (how for p, how in self._overrides if patterns.fits(p, layer.name, "match"))
         bits, tile, symmetric = next(matches, self._settings)
         rows, outputs = layer.shape(".qweight", 2)
         groups = layer.read(".g_idx", [np.int32, np.int64]).ravel() if ".g_idx" in layer else None

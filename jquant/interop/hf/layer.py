@@ -1,12 +1,12 @@
 """One quantized layer of a foreign checkpoint, and what a method must say about it."""
 
-import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from jquant import limits, patterns
 from jquant.checkpoint.plain import PlainTensor
 from jquant.checkpoint.shards import Entry
 from jquant.scheme import Tile, grid_shape
@@ -116,11 +116,10 @@ def not_read(what: str) -> ValueError:
     )
 
 
-def compile_pattern(pattern: str) -> re.Pattern[str]:
-    try:
-        return re.compile(pattern)
-    except re.error as error:
-        raise ValueError(f"{pattern!r:.80} is not a regular expression: {error}.") from None
+def check_patterns(listed: Collection[str]) -> None:
+    limits.check(len(listed), limits.RULES, "patterns")
+    for pattern in listed:
+        patterns.check(pattern)
 
 
 def _squeezed(shape: Sequence[int]) -> list[int]:

@@ -1,0 +1,272 @@
+"""Whatever a parser is given, it works or raises `ValueError` or `OSError`."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import jquant
+from jquant.checkpoint import shards
+from jquant.checkpoint.plain import PlainTensor
+from jquant.checkpoint.reader import Checkpoint
+from jquant.checkpoint.verify import verify
+from jquant.config.assign import Layer, assign
+from jquant.interop import deepspeed, paddle
+from jquant.interop.gguf import container, tokenizer
+from jquant.interop.gguf.reader import GgufFile
+from jquant.models.architecture import read_architecture
+from jquant.models.decoder import slots_of
+from jquant.models.text import Text
+from tests.hostile.mutations import (
+    ODD,
+    fuzz,
+    mutated_array,
+    mutated_arrays,
+    mutated_bytes,
+    mutated_json,
+)
+from tests.interop.checkpoints.helpers import vector
+from tests.reference import normal
+
+GOLDEN = Path(__file__).parents[1] / "golden"
+INT = dict(num_bits=4, group_size=32, group_dim=1, symmetric=False)
+INPUTS = dict(format="int8", scale="abs_max", shift=True, smooth=0.5, hadamard=16, full_range=True)
+CONFIGS = [
+    {
+        "rules": [
+            dict(match="*.up", scheme="int4-g16-asym", method="minmax", rounding="ties-away"),
+            dict(match="head", scheme="nf4", double_quant=True, activations=INPUTS),
+            dict(match="*", scheme="int8", activations=dict(format="fp8", group=32)),
+        ],
+        "kv_cache": dict(format="int8", scale="abs_max", peaks=[[[1.0], [2.0]]]),
+    },
+    {"quantization_config": dict(quant_method="deepspeedfp", bits=6, group_size=64)},
+    {
+        "weight_quantization": dict(post_init_quant={"up": INT}, quantized_initialization=INT),
+        "zero_optimization": dict(stage=3, offload_param=dict(device="nvme", nvme_path="x")),
+    },
+    dict(
+        weight_quantize_algo={"nf4": [".*up"], "weight_only_int4": ["head"]},
+        ignore_modules=["x"],
+        group_size=64,
+        qlora_weight_double_quant=True,
+        qlora_weight_blocksize=128,
+    ),
+    dict(quant_type="a8w8c8", act_quant_method="avg", quant_round_type=1, smooth=True, dtype=None),
+    dict(quant_method="fp8", fmt="e4m3", weight_block_size=[8, 8], activation_scheme="dynamic"),
+]
+LAYERS = [Layer("embed", "embedding"), Layer("a.up", "linear", stack=2), Layer("head", "linear")]
+
+LLAMA = json.loads((GOLDEN / "model/config.json").read_text())
+SCALINGS = [
+    dict(rope_type="yarn", factor=4, beta_fast=32, mscale=1, mscale_all_dim=2, rope_theta=100),
+    dict(rope_type="longrope", short_factor=[1] * 8, long_factor=[2] * 8),
+    dict(type="dynamic", factor=2, original_max_position_embeddings=64),
+    dict(rope_type="llama3", factor=8, low_freq_factor=1, high_freq_factor=4),
+]
+SLIDING = dict(use_sliding_window=True, sliding_window=8, max_window_layers=1, layer_types=None)
+MODELS = [
+    *(LLAMA | {"rope_parameters": scaling, "quantization_config": None} for scaling in SCALINGS),
+    LLAMA | SLIDING | {"model_type": "qwen2", "quantization_config": None},
+    dict(model_type="gpt2", n_embd=32, n_head=2, n_layer=2, n_inner=None, n_positions=64),
+]
+
+FOREIGN = ["awq-gemm-g64", "bnb-int8", "bnb-nf4-dq", "ct-fp8-dynamic", "ct-nvfp4", "ct-w4a16-asym"]
+FOREIGN += ["ct-w8a8-int", "fp8-block128", "gptoss-mxfp4", "gptq-2bit-asym", "gptq-3bit"]
+PIECES = dict(model="llama", tokens=["<s>", "a", "b", "ab"], scores=[0.0, -1.0, -2.0, -3.0])
+PIECES |= dict(token_type=[3, 1, 1, 1], bos_token_id=0, eos_token_id=0, unknown_token_id=0)
+PIECES |= dict(add_space_prefix=False, add_eos_token=True, pre="qwen2", merges=["a b"])
+
+
+def read_everything(path, rounded=False):
+    checkpoint = Checkpoint(path, rounded)
+    for tensor in checkpoint.values():
+        if isinstance(tensor, PlainTensor):
+            tensor.to_memory()
+    return checkpoint.files(), checkpoint.kv_cache
+
+
+def write(path, arrays, metadata=None):
+    save_file({name: np.asarray(a, order="C") for name, a in arrays.items()}, path, metadata)
+
+
+def arrays_in(path):
+    return {name: entry.read() for name, entry in shards.scan(path)[0].items()}
+
+
+def as_bytes(value):
+    return np.frombuffer(json.dumps(value).encode(), np.uint8)
+
+
+def test_scheme_strings():
+    words = ["int4", "NF4", "fp8", "-", "-g", "-b", "x", "0", "32", "9" * 20, "-asym", "-channel"]
+    words += ["\n", " ", "\N{ARABIC-INDIC DIGIT THREE}", "\N{KELVIN SIGN}"]
+
+    def attempt(rng):
+        text = rng.choice(words[:3]) + "".join(rng.choices(words, k=rng.randrange(5)))
+        scheme = jquant.Scheme.parse(text)
+        assert jquant.Scheme.parse(str(scheme)) == scheme
+
+    fuzz(attempt, 3000)
+
+
+def test_configs():
+    def attempt(rng):
+        config = jquant.QuantConfig.from_dict(mutated_json(rng.choice(CONFIGS), rng))
+        assert jquant.QuantConfig.from_dict(config.to_dict()) == config
+        assign(config, LAYERS)
+
+    fuzz(attempt, 3000)
+
+
+def test_a_models_config():
+    def attempt(rng):
+        fields = mutated_json(rng.choice(MODELS), rng)
+        model = read_architecture(fields if isinstance(fields, dict) else {})
+        assert min(size for slot in slots_of(model) for size in slot.shape) > 0
+        assert model.rope is None or np.isfinite([*model.rope.frequencies, model.rope.gain]).all()
+
+    fuzz(attempt, 3000)
+
+
+def test_our_own_tensors(tmp_path):
+    originals = [arrays_in(file) for file in sorted(GOLDEN.glob("weights/*"))]
+
+    def attempt(rng):
+        arrays = rng.choice(originals)
+        spec = as_bytes(mutated_json(json.loads(arrays["w.spec"].tobytes()), rng))
+        arrays = rng.choice([arrays | {"w.spec": spec}, mutated_arrays(arrays, rng)])
+        write(tmp_path / "w.safetensors", arrays)
+        read_everything(tmp_path / "w.safetensors")
+
+    fuzz(attempt, 1000)
+
+
+def test_our_own_metadata(tmp_path):
+    arrays, metadata = arrays_in(GOLDEN / "tree"), shards.scan(GOLDEN / "tree")[1]
+    config = json.loads((GOLDEN / "model/config.json").read_text())["quantization_config"]
+    config["activations"] = {"embed": {"rounding": "int8 per tensor, static", "input_scale": [1]}}
+    parts = {key: json.loads(metadata[key]) for key in ("jquant", "jquant.checksums")}
+
+    def attempt(rng):
+        key = rng.choice([*parts, "config"])
+        changed = {key: mutated_json(parts.get(key, config), rng)}
+        entry = {"quantization_config": changed.pop("config", config)}
+        (tmp_path / "config.json").write_text(json.dumps(entry))
+        texts = {key: json.dumps(value) for key, value in changed.items()}
+        write(tmp_path / shards.SINGLE, arrays, metadata | texts)
+        read_everything(tmp_path, rounded=True)
+        rng.choice([jquant.load, lambda folder: verify(folder / shards.SINGLE)])(tmp_path)
+
+    fuzz(attempt, 600)
+
+
+def test_safetensors_headers_and_indexes(tmp_path):
+    shutil.copytree(GOLDEN / "model", tmp_path, dirs_exist_ok=True)
+    index = json.loads((tmp_path / shards.INDEX).read_text())
+    data = (GOLDEN / "weights/int4.safetensors").read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+
+    def attempt(rng):
+        if rng.random() < 0.2:
+            (tmp_path / shards.INDEX).write_text(json.dumps(mutated_json(index, rng)))
+            return shards.scan(tmp_path)
+        header = json.dumps(mutated_json(json.loads(data[8:end]), rng)).encode()
+        rewritten = len(header).to_bytes(8, "little") + header + data[end:]
+        (file := tmp_path / "w").write_bytes(rng.choice([rewritten, mutated_bytes(data, rng)]))
+        return read_everything(file)
+
+    fuzz(attempt, 1000)
+
+
+@pytest.mark.parametrize("name", FOREIGN)
+def test_other_libraries_folders(name, tmp_path):
+    config = json.loads((vector(name) / "config.json").read_text())["quantization_config"]
+    layer = "down_proj" if name == "gptoss-mxfp4" else "k_proj"
+    arrays = {key: array for key, array in arrays_in(vector(name)).items() if layer in key}
+    if name.startswith("gptq"):
+        config = {key: config[key] for key in ("quant_method", "bits", "group_size", "sym")}
+        config["dynamic"] = {"+:.*k_proj": {"bits": config["bits"]}}
+
+    def attempt(rng):
+        fields, changed = config, dict(arrays)
+        if (choice := rng.random()) < 0.5:
+            fields = mutated_json(config, rng)
+        elif choice < 0.75 and (state := next((k for k in arrays if "quant_state" in k), None)):
+            changed[state] = as_bytes(mutated_json(json.loads(arrays[state].tobytes()), rng))
+        else:
+            changed = mutated_arrays(arrays, rng)
+        (tmp_path / "config.json").write_text(json.dumps({"quantization_config": fields}))
+        write(tmp_path / shards.SINGLE, changed)
+        read_everything(tmp_path, rounded=rng.random() < 0.3)
+
+    fuzz(attempt, 250)
+
+
+def test_gguf_bytes(tmp_path):
+    data = (file := vector("gguf-k-mixed") / "model.gguf").read_bytes()
+    end = min(stored.entry.offset for stored in container.scan(file)[1].values())
+
+    def attempt(rng):
+        (tmp_path / "m.gguf").write_bytes(mutated_bytes(data[:end], rng) + data[end:])
+        read_everything(tmp_path / "m.gguf")
+
+    fuzz(attempt, 400)
+
+
+def test_gguf_metadata(monkeypatch):
+    metadata, tensors = container.scan(file := vector("gguf-k-mixed") / "model.gguf")
+    metadata |= {"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 2.0}
+    metadata |= {tokenizer.PREFIX + key: value for key, value in PIECES.items()}
+
+    def attempt(rng):
+        fields = metadata | {tokenizer.PREFIX + "model": rng.choice(["llama", "gpt2"])}
+        fields = changed if isinstance(changed := mutated_json(fields, rng), dict) else {}
+        monkeypatch.setattr(container, "scan", lambda _: (fields, dict(tensors)))
+        opened = GgufFile(file)
+        Text(opened.tokenizer_files()).encode("ab a", chat=None)
+        read_architecture(opened.config)
+
+    fuzz(attempt, 1000)
+
+
+def test_a_tokenizers_files():
+    files = tokenizer.to_files({tokenizer.PREFIX + key: value for key, value in PIECES.items()})
+    files = {name: json.loads(content) for name, content in files.items()}
+    template = "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    files["tokenizer_config.json"]["chat_template"] = [{"name": "default", "template": template}]
+
+    def attempt(rng):
+        name = rng.choice(sorted(files))
+        changed = files | {name: mutated_json(files[name], rng)}
+        text = Text({name: json.dumps(fields).encode() for name, fields in changed.items()})
+        return list(text.decode(text.encode("ab a", rng.random() < 0.5))), text.stop_ids()
+
+    fuzz(attempt, 1500)
+
+
+def test_deepspeeds_and_paddles_buffers():
+    w, codes = normal(16, 64), np.zeros((16, 64), np.int8)
+    calls = [
+        (deepspeed.from_fp_bytes, [deepspeed.to_fp_bytes(w, 6, 32), [16, 64], 6, 32]),
+        (deepspeed.from_flat_param, [deepspeed.to_flat_param(w, 4, 8, 1), [16, 64], 4, 8, 1]),
+        (paddle.from_quant_weight, [codes, w[:, 0], "weight_only_int8"]),
+        (paddle.from_quant_weight, [codes[:8], w.T[:1], "weight_only_int4"]),
+        (lambda *a: paddle.from_quant_weight(*a[:3], shape=a[3]), [codes, w[0], "nf4", [64, 32]]),
+    ]
+
+    def attempt(rng):
+        function, args = rng.choice(calls)
+        args, at = list(args), rng.randrange(len(args))
+        if isinstance(args[at], list):
+            args[at] = [rng.choice([*args[at], rng.choice(ODD)]) for _ in range(rng.randrange(4))]
+        else:
+            args[at] = (mutated_array if isinstance(args[at], np.ndarray) else mutated_json)(
+                args[at], rng
+            )
+        function(*args)
+
+    fuzz(attempt, 1000)
