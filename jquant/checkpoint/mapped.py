@@ -11,7 +11,7 @@ import numpy as np
 
 from jquant.checkpoint import shards
 from jquant.checkpoint.plain import PlainTensor, Tensor
-from jquant.checkpoint.reader import Checkpoint, _native_readers
+from jquant.checkpoint.reader import Checkpoint, native_readers
 from jquant.layout import PANEL
 
 
@@ -23,7 +23,7 @@ def mapped(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
     if not (isinstance(tensors, Checkpoint) and tensors.entries):
         return tensors
     lazy = copy.copy(tensors)
-    lazy._readers = _native_readers({name: _Mapped(*at) for name, at in tensors.entries.items()})
+    lazy._readers = native_readers({name: _Mapped(*at) for name, at in tensors.entries.items()})
     return lazy
 
 

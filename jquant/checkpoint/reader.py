@@ -136,7 +136,7 @@ class Checkpoint(Mapping[str, Tensor]):
                 if "jquant" not in metadata:
                     hf.check_unquantized(entries)
                 self.entries = entries
-                return _native_readers(entries)
+                return native_readers(entries)
             readers, activations = hf.import_tensors(self.config, entries)
         kept = {"activations": activations} if activations else {}
         self.config["quantization_config"] = QUANTIZATION_CONFIG | kept
@@ -193,7 +193,7 @@ def stored_cache(fields: Mapping[str, Any]) -> CacheRounding | None:
     return read_cache(fields.get("kv_cache"))
 
 
-def _native_readers(entries: Mapping[str, shards.Entry]) -> Readers:
+def native_readers(entries: Mapping[str, shards.Entry]) -> Readers:
     def read(parts: Mapping[str, shards.Entry]) -> PlainTensor:
         return PlainTensor.from_arrays({name: entry.read() for name, entry in parts.items()})
 

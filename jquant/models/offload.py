@@ -68,7 +68,7 @@ class Offload:
 
         def to_param(slot: Slot, tensor: Tensor) -> Any:
             only_looked_up = slot.role == "embedding" and not model.tied
-            return weights._cast(weights.to_param(slot, tensor, None), dtype, only_looked_up)
+            return weights.on_device(weights.to_param(slot, tensor, None), dtype, only_looked_up)
 
         modules = []
         with SlabReader(model, tensors, schemes, progress) as reader:

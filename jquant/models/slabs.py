@@ -20,7 +20,7 @@ from jquant.models.architecture import Architecture
 from jquant.models.decoder import slots_of
 from jquant.models.parts import Slot
 from jquant.progress import Progress
-from jquant.quantizer.quantize import _slab_width
+from jquant.quantizer.quantize import slab_width
 from jquant.scheme import FOREIGN_METHODS, Scheme
 from jquant.sharding import quantizing
 from jquant.sharding.cuts import OUTPUTS
@@ -77,7 +77,7 @@ class SlabReader:
         """A mapping keeps every page that was read, so each call gives a new one."""
         tensor = self._readers[slot.name]()
         with naming(slot.name):
-            weights._check(slot, outline(tensor))
+            weights.check_slot(slot, outline(tensor))
         data = tensor.parts["codes"] if isinstance(tensor, PlainTensor) else tensor
         return self._readers[slot.name] if isinstance(data, np.memmap) else _constant(tensor)
 
@@ -127,12 +127,12 @@ def _quantized(slot: Slot, tensor: Tensor, scheme: Scheme) -> PlainTensor:
 
 def _slab_cuts(scheme: Scheme, rows: int, inputs: int) -> list[tuple[int, int]]:
     """Near ties in the search fall by the shape of its sums, so each slab keeps the matrix's."""
-    width = _slab_width(scheme, inputs, rows)
+    width = slab_width(scheme, inputs, rows)
     steps = itertools.count(SLAB_WEIGHTS // inputs, width)
     return next(
         cuts
         for cuts in (row_cuts(rows, step, width) for step in steps)
-        if all(_slab_width(scheme, inputs, b - a) == min(width, b - a) for a, b in cuts)
+        if all(slab_width(scheme, inputs, b - a) == min(width, b - a) for a, b in cuts)
     )
 
 

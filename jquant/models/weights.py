@@ -65,7 +65,7 @@ def read_params(
         scheme = schemes.get(layer_of(slot)) if slot.role in KINDS else None
         only_looked_up = slot.role == "embedding" and not model.tied
         if split is None:
-            param = _cast(to_param(slot, readers[slot.name](), scheme), dtype, only_looked_up)
+            param = on_device(to_param(slot, readers[slot.name](), scheme), dtype, only_looked_up)
             param = jax.tree.map(arena.place, param)
         else:
             source = _to_source(slot, _source(model, slot, tensors, readers), scheme)
@@ -106,7 +106,7 @@ def keys_of(slot: Slot) -> tuple[str, ...]:
 def to_param(slot: Slot, tensor: Tensor, scheme: Scheme | None) -> Any:
     with naming(slot.name):
         weight = from_plain(tensor) if isinstance(tensor, PlainTensor) else tensor
-        _check(slot, weight)
+        check_slot(slot, weight)
     if scheme is not None:
         weight = quantize_layer(slot.name, weight, scheme, axis=-2 if slot.role == "conv1d" else -1)
     return weight.T if slot.role == "linear" else weight
@@ -125,7 +125,7 @@ def _source(
 def _to_source(slot: Slot, source: reading.Source, scheme: Scheme | None) -> reading.Source:
     """As `_to_param`, for each box that is read."""
     with naming(slot.name):
-        _check(slot, source)
+        check_slot(slot, source)
     if scheme is not None:
         axis = -2 if slot.role == "conv1d" else -1
         pack = functools.partial(quantize_layer, slot.name, scheme=scheme, axis=axis)
@@ -133,7 +133,7 @@ def _to_source(slot: Slot, source: reading.Source, scheme: Scheme | None) -> rea
     return source.T if slot.role == "linear" else source
 
 
-def _cast(param: Any, dtype: np.dtype, only_looked_up: bool) -> Any:
+def on_device(param: Any, dtype: np.dtype, only_looked_up: bool) -> Any:
     param = _converted(param, dtype, only_looked_up)
     return param if is_packed(param) else jax.device_put(param)
 
@@ -146,7 +146,7 @@ def _converted(param: Any, dtype: np.dtype, only_looked_up: bool) -> Any:
     return np.asarray(param, param.dtype if narrow else dtype, "C")
 
 
-def _check(slot: Slot, weight: Any) -> None:
+def check_slot(slot: Slot, weight: Any) -> None:
     if weight.shape != slot.shape:
         raise ValueError(
             f"the checkpoint has shape {weight.shape}, but config.json implies {slot.shape}."

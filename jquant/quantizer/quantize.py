@@ -124,7 +124,7 @@ def _quantize(
     inputs, outputs = w.shape[::-1] if transposed else w.shape
     spec = Spec(stored(scheme), w.dtype, transposed, (inputs, outputs))
     outer = _outer_scale(w, scheme) if scheme.row.two_level else None
-    width, out_axis = _slab_width(scheme, inputs, outputs), 0 if transposed else 1
+    width, out_axis = slab_width(scheme, inputs, outputs), 0 if transposed else 1
 
     def fit(start: jax.Array | int, width: int) -> dict[str, jax.Array]:
         slab = lax.dynamic_slice_in_dim(w, start, width, out_axis).astype(jnp.float32)
@@ -146,7 +146,7 @@ def _outer_scale(w: jax.Array, scheme: Scheme) -> jax.Array:
     return jnp.where(outer > 0, outer, 1)
 
 
-def _slab_width(scheme: Scheme, inputs: int, outputs: int) -> int:
+def slab_width(scheme: Scheme, inputs: int, outputs: int) -> int:
     """Whole tiles and panels; if possible a divisor of `outputs`, to compile only one shape."""
     unit = math.lcm(PANEL, tile_sizes(scheme.tile, inputs, outputs)[1])
     widths = range(max(_SLAB_SIZE // inputs // unit, 1) * unit, 0, -unit)
