@@ -112,8 +112,8 @@ void attend_heads(const AttentionPiece& piece, int64_t first) {
   memcpy(mask, piece.mask, piece.length);
   for (int64_t t = 0; t < piece.length; t += kLanes) {
     for (int64_t byte = t * row_bytes; byte < (t + kLanes) * row_bytes; byte += 64) {
-      __builtin_prefetch((const void*)((uintptr_t)piece.keys + byte + 4096));
-      __builtin_prefetch((const void*)((uintptr_t)piece.values + byte), 0, 2);
+      prefetch(piece.keys, byte + 4096);
+      prefetch(piece.values, byte);
     }
     const I32 allowed = widen(load<U8>(mask + t)) != 0;
     F32 products[kHeads][kLanes];

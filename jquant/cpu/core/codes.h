@@ -105,9 +105,7 @@ class Words {
     const uint32_t* words = first_ + block * stride_ + (held - lane) * kBits;
     if (lane == 0) {
       JQ_UNROLL
-      for (int line = 0; line < kBits; ++line) {
-        __builtin_prefetch((const void*)((uintptr_t)words + ahead_ + 64 * line));
-      }
+      for (int line = 0; line < kBits; ++line) prefetch(words, ahead_ + 64 * line);
     }
     return words + lane;
   }

@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "jquant.h"
+#include "kernels.h"
 
 namespace jquant {
 
@@ -55,10 +55,9 @@ class Fetcher {
   bool step() {
     if (step_ >= steps_ || step_ / stride_ * kStepBytes >= kMostBytes) return false;
     for (int i = 0; i < reads_.count; ++i) {
-      const uintptr_t start = reinterpret_cast<uintptr_t>(reads_.buffers[i].data);
       const int64_t share = reads_.buffers[i].bytes / steps_;
       for (int64_t at = step_ * share; at < (step_ + 1) * share; at += 64) {
-        __builtin_prefetch(reinterpret_cast<const void*>(start + at), 0, 2);
+        prefetch(reads_.buffers[i].data, at);
       }
     }
     step_ += stride_;

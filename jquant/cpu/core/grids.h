@@ -63,10 +63,15 @@ class GridReader {
   JQ_INLINE void read(int64_t input, float* to) {
     for (; input >= end_; end_ += grid_.inputs) row_ += stride_;
     for (int64_t byte = 0; byte < count_ * kDtypeBytes[grid_.dtype]; byte += 64) {
-      __builtin_prefetch((const void*)((uintptr_t)row_ + 2 * stride_ + byte));
+      prefetch(row_, 2 * stride_ + byte);
     }
     kConvert[grid_.dtype](row_, count_, to);
     if (grid_.outputs > 1) spread(to);
+  }
+
+  // As `read`, where `to` still holds what the last call wrote.
+  JQ_INLINE void update(int64_t input, float* to) {
+    if (input == 0 || input >= end_) read(input, to);
   }
 
  private:
@@ -138,8 +143,8 @@ class AffineReader {
   JQ_INLINE void read_two_level(int inner, int outer, int64_t input, float* to) {
     grids_[inner].read(input, to);
     if (!grids_[outer]) return;
-    float* factors = rows_[4];
-    grids_[outer].read(input, factors);
+    float* factors = rows_[outer == JQ_OUTER_SCALE ? 5 : 6];
+    grids_[outer].update(input, factors);
     for (int64_t i = 0; i < width_; i += kLanes) {
       store(to + i, load<F32>(to + i) * load<F32>(factors + i));
     }
@@ -150,7 +155,7 @@ class AffineReader {
   int turn_ = 0;
   Affine current_ = {};
   // The extra line keeps the rows from sharing cache sets.
-  alignas(64) float rows_[5][kWidth + 16];
+  alignas(64) float rows_[7][kWidth + 16];
 };
 
 }  // namespace

@@ -30,6 +30,13 @@ static constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) 
 static constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static constexpr int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 
+// Into the L2 cache. On Zen 4, fetching into L1 reads memory a third slower. The address need not
+// be valid.
+__attribute__((always_inline)) static inline void prefetch(const void* base, int64_t bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 0,
+                     2);
+}
+
 // One matrix of a stack.
 struct Weight {
   const jq_spec* spec;
