@@ -7,7 +7,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PROMPT ?= Why is the sky blue?
 DEMO = build/demo/$(notdir $(MODEL))-int4
 
-.PHONY: demo test lint format bench test-core test-sanitizers test-arm
+.PHONY: demo test lint format bench test-install test-core test-sanitizers test-arm
 
 demo: $(VENV)/installed
 	@test -d $(DEMO) || $(BIN)/jquant quantize $(MODEL) $(DEMO) --quant int4
@@ -34,6 +34,11 @@ bench: $(VENV)/group-bench
 	$(BIN)/python benchmarks/generation.py --transformers | tee build/benchmarks/generation.jsonl
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/plot.py build/benchmarks build/benchmarks/speed.png
+
+# Installs a source archive in a clean environment outside the checkout, with no torch, and uses it.
+# With CXX=false there is no compiler either.
+test-install:
+	tests/install.sh $(PYTHON)
 
 # The C++ core by itself. test-arm needs g++-aarch64-linux-gnu and qemu-user.
 test-core: test-sanitizers test-arm

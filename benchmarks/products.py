@@ -1,16 +1,19 @@
-"""One 4096 x 4096 product against float XLA, Qwix, torch's kernels and the time to read it.
+"""One 4096 x 4096 product against float XLA, other libraries and the time to read it.
 
     python benchmarks/products.py --schemes int4 --rows 1
 
 Every contender rotates through 256 MiB of weights. Each result is a line of JSON, in
-milliseconds a product.
+milliseconds a product. torch's int4 kernel is the one that torchao calls on a CPU.
 """
 
 import argparse
+import copy
 import functools
 import json
 from collections.abc import Callable
+from typing import Any
 
+import bitsandbytes
 import jax.numpy as jnp
 import qwix
 import torch
@@ -20,9 +23,9 @@ from jquant.bench import products, timing
 from jquant.cpu.library import thread_count
 
 
-def torch_entrant(product: Callable, weight: torch.Tensor, size: int) -> products.Entrant:
+def torch_entrant(product: Callable, weight: Any, nbytes: int, size: int) -> products.Entrant:
     """bfloat16 activations are the fastest for torch's kernels."""
-    weights = [weight.clone() for _ in range(products.copies_needed(weight.nbytes))]
+    weights = [copy.deepcopy(weight) for _ in range(products.copies_needed(nbytes))]
 
     def contender(rows: int) -> timing.Contender:
         x = torch.randn(rows, size, dtype=torch.bfloat16)
@@ -32,6 +35,10 @@ def torch_entrant(product: Callable, weight: torch.Tensor, size: int) -> product
 
 
 def peers(scheme: str, size: int) -> dict[str, products.Entrant]:
+    if scheme == "nf4":
+        options = dict(compute_dtype=torch.bfloat16, compress_statistics=False, quant_type="nf4")
+        layer = bitsandbytes.nn.Linear4bit(size, size, bias=False, **options).to("cpu").eval()
+        return {"bitsandbytes": torch_entrant(lambda x, f: f(x), layer, size * size // 2, size)}
     if scheme not in ("int4", "int8"):
         return {}
     if scheme == "int4":
@@ -48,7 +55,7 @@ def peers(scheme: str, size: int) -> dict[str, products.Entrant]:
         qwix.quantize(products.random_weight(size), scheme, channelwise_axes=[1])
     )
     return {
-        "torch": torch_entrant(product, weight, size),
+        "torch": torch_entrant(product, weight, weight.nbytes, size),
         "Qwix": products.jax_entrant(qwix.dot, theirs, size, jnp.float32),
     }
 
@@ -62,6 +69,7 @@ def main() -> None:
     args = parser.parse_args()
 
     torch.set_num_threads(thread_count())
+    torch.set_grad_enabled(False)
     floats, reader = products.float_entrants(args.size), timing.memory_reader()
     for scheme in args.schemes:
         ours, nbytes = products.packed_entrants(scheme, args.size)

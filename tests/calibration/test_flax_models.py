@@ -9,7 +9,7 @@ import jquant
 from tests.reference import relative_error
 
 RNG = np.random.default_rng(0)
-MIXING = RNG.normal(size=(32, 32)) * np.geomspace(0.5, 0.02, 32)[:, None]
+MIXING = RNG.normal(size=(32, 32)) * np.geomspace(0.5, 0.002, 32)[:, None]
 *BATCHES, HELD_OUT = (RNG.normal(size=(5, 64, 32, 32)) @ MIXING).astype(np.float32)
 
 
