@@ -53,12 +53,12 @@ class Holder(nn.Module):
         if name != "weight":
             super().__setattr__(name, value)
         elif isinstance(value, QuantTensor):
-            self.check(value.packed)
+            self._check_weight(value.packed)
             self.packed = value.packed.for_scheme(self.declared)
         else:
-            self.packed = self.pack("weight", value)
+            self.packed = self._pack_weight("weight", value)
 
-    def check(self, packed: Packed) -> None:
+    def _check_weight(self, packed: Packed) -> None:
         """Raises unless the layer can hold this weight."""
         check_fit(packed, self.packed.shape, self.packed.spec.transposed)
         if self.declared is not None and not is_packed_as(packed, self.declared):
@@ -68,7 +68,7 @@ class Holder(nn.Module):
             )
         packed.for_scheme(self.declared)
 
-    def pack(self, name: str, weight: Tensor) -> Packed:
+    def _pack_weight(self, name: str, weight: Tensor) -> Packed:
         """A float weight, quantized as this layer's."""
         if weight.shape != self.packed.shape:
             raise ValueError(
@@ -77,7 +77,7 @@ class Holder(nn.Module):
         own = dataclasses.replace(self.scheme, activations=self.packed.spec.activations)
         return quantize(name, weight, self.declared or own, self.packed.spec.transposed)
 
-    def load(self, packed: Packed, assign: bool = False) -> None:
+    def _load_weight(self, packed: Packed, assign: bool = False) -> None:
         """Takes the values, for the layers tied to this one too. As `load_state_dict` does."""
         own, packed = self.packed, packed.for_scheme(self.declared)
         if not assign:
@@ -106,7 +106,7 @@ class Holder(nn.Module):
         rest = {name: value for name, value in state.items() if name != key and name not in own}
         if parts or (weight is not None and not is_marker(weight)):
             assign = metadata.get("assign_to_params_buffers", False)
-            self.load(self._read(key, weight, parts), assign)
+            self._load_weight(self._read(key, weight, parts), assign)
         else:
             missing += [key] if weight is None else []
             missing += [f"{key}.{name}" for name in ("spec", *self.packed.names)]
@@ -114,11 +114,11 @@ class Holder(nn.Module):
 
     def _read(self, key: str, weight: Any, parts: dict[str, Tensor]) -> Packed:
         if not parts and not isinstance(weight, QuantTensor):
-            return self.pack(key, weight)
+            return self._pack_weight(key, weight)
         with naming(key):
             arrays = {name: to_numpy(part).copy() for name, part in parts.items()}
             packed = Packed.from_plain(PlainTensor.from_arrays(arrays)) if parts else weight.packed
-            self.check(packed)
+            self._check_weight(packed)
         return packed
 
 

@@ -188,7 +188,7 @@ def _read(places: list[Place], leaves: list[tuple[trees.Keys, Any]]) -> Tensor:
         if not isinstance(value, QuantTensor):
             return value
         if isinstance(slot.module, Holder) and slot.tensor is slot.module.weight:
-            slot.module.check(value.packed)
+            slot.module._check_weight(value.packed)
         elif conversion.kind_of(slot.module) and slot.tensor is slot.module.weight:
             check_fit(value.packed, tuple(slot.tensor.shape), conversion.is_transposed(slot.module))
         else:
@@ -201,7 +201,9 @@ def _read(places: list[Place], leaves: list[tuple[trees.Keys, Any]]) -> Tensor:
 def _write(group: list[Slot], value: Tensor) -> None:
     slot, layer = group[0], group[0].module
     if isinstance(layer, Holder) and isinstance(slot.tensor, QuantTensor):
-        layer.load(value.packed if isinstance(value, QuantTensor) else layer.pack(slot.key, value))
+        layer._load_weight(
+            value.packed if isinstance(value, QuantTensor) else layer._pack_weight(slot.key, value)
+        )
     elif isinstance(value, QuantTensor) or slot.tensor.is_meta:
         device = None if slot.tensor.is_meta else slot.tensor.device
         value = value.to(device, slot.tensor.dtype, copy=True).contiguous()
