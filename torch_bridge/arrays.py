@@ -18,7 +18,9 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype:
 
 
 def torch_dtype(dtype: np.dtype) -> torch.dtype:
-    if not isinstance(found := getattr(torch, dtype.name, None), torch.dtype):
+    found = getattr(torch, dtype.name, None)
+    # torch names integers of under 8 bits, but neither it nor DLPack can hold their values.
+    if not isinstance(found, torch.dtype) or (dtype.kind == "V" and found not in _NARROW):
         raise ValueError(f"torch has no type {dtype}. Convert the array with astype.")
     return found
 
@@ -27,7 +29,10 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     if tensor.is_meta:
         raise ValueError("a tensor on the meta device has no values. Load its weights first.")
     if tensor.dtype not in _NARROW:
-        return tensor.numpy(force=True)
+        try:
+            return tensor.numpy(force=True)
+        except TypeError as error:  # It is sparse, or of a type that NumPy lacks.
+            raise ValueError(f"a tensor of {tensor.dtype} cannot leave torch: {error}") from None
     bits = tensor.detach().view(_SAME_WIDTH[tensor.itemsize])
     return bits.numpy(force=True).view(_NARROW[tensor.dtype])
 

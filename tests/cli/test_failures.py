@@ -66,7 +66,8 @@ def files_of_at_most(size):
 
 @pytest.mark.parametrize("command", ["quantize", "convert"])
 def test_a_full_disk_leaves_the_old_checkpoint(command, floats, run, tmp_path):
-    assert run(command, floats, out := tmp_path / "out", "--quant", QUICK)[0] == 0
+    out = tmp_path / "out"
+    assert run(command, floats, out, "--quant", QUICK)[0] == 0
     old = contents(out)
     with files_of_at_most(5000):
         result = run(command, floats, out, "--quant", QUICK)

@@ -9,6 +9,7 @@ import jquant
 from jquant.checkpoint import shards
 from jquant.interop import deepspeed, paddle
 from jquant.interop.gguf import tokenizer
+from jquant.interop.hf.rounding import layer_roundings
 from jquant.models.architecture import read_architecture
 from jquant.models.decoder import slots_of
 from jquant.models.weights import readers_of
@@ -91,6 +92,11 @@ def test_the_state_of_bitsandbytes(change, words, tmp_path):
         read_all(write_folder(tmp_path, arrays, dict(load_in_4bit=True, bnb_4bit_quant_type="nf4")))
 
 
+def test_a_static_scale_beyond_any_float():
+    with pytest.raises(ValueError, match="need one input_scale"):
+        layer_roundings({"a": {"rounding": "int8 per tensor, static", "input_scale": [10**400]}})
+
+
 def test_ggufs_tokenizer():
     def files(**changes):
         return tokenizer.to_files({tokenizer.PREFIX + k: v for k, v in (PIECES | changes).items()})
@@ -115,5 +121,5 @@ def test_settings_in_quotes_and_shapes_of_no_numbers():
     assert deepspeed.to_flat_param(w, "4", 8.0, "1").tobytes() == flat.tobytes()
     assert deepspeed.from_flat_param(flat, w.shape, "4", "8", "1").scheme.tile == (8, 1)
     assert deepspeed.from_fp_bytes(data, w.shape, "6", "32").scheme.tile == (32, 1)
-    with pytest.raises(ValueError, match="'shape' is {}"):
+    with pytest.raises(ValueError, match=r"'shape' is \{\}"):
         paddle.from_quant_weight(np.zeros((16, 64), np.uint8), w[0], "nf4", shape=[64, {}])

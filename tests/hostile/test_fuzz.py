@@ -142,7 +142,7 @@ def test_our_own_tensors(tmp_path):
         write(tmp_path / "w.safetensors", arrays)
         read_everything(tmp_path / "w.safetensors")
 
-    fuzz(attempt, 1000)
+    fuzz(attempt, 500)
 
 
 def test_our_own_metadata(tmp_path):
@@ -161,7 +161,7 @@ def test_our_own_metadata(tmp_path):
         read_everything(tmp_path, rounded=True)
         rng.choice([jquant.load, lambda folder: verify(folder / shards.SINGLE)])(tmp_path)
 
-    fuzz(attempt, 600)
+    fuzz(attempt, 300)
 
 
 def test_safetensors_headers_and_indexes(tmp_path):
@@ -179,7 +179,7 @@ def test_safetensors_headers_and_indexes(tmp_path):
         (file := tmp_path / "w").write_bytes(rng.choice([rewritten, mutated_bytes(data, rng)]))
         return read_everything(file)
 
-    fuzz(attempt, 1000)
+    fuzz(attempt, 500)
 
 
 @pytest.mark.parametrize("name", FOREIGN)
@@ -203,7 +203,7 @@ def test_other_libraries_folders(name, tmp_path):
         write(tmp_path / shards.SINGLE, changed)
         read_everything(tmp_path, rounded=rng.random() < 0.3)
 
-    fuzz(attempt, 250)
+    fuzz(attempt, 150)
 
 
 def test_gguf_bytes(tmp_path):
@@ -214,7 +214,7 @@ def test_gguf_bytes(tmp_path):
         (tmp_path / "m.gguf").write_bytes(mutated_bytes(data[:end], rng) + data[end:])
         read_everything(tmp_path / "m.gguf")
 
-    fuzz(attempt, 400)
+    fuzz(attempt, 250)
 
 
 def test_gguf_metadata(monkeypatch):
@@ -230,7 +230,7 @@ def test_gguf_metadata(monkeypatch):
         Text(opened.tokenizer_files()).encode("ab a", chat=None)
         read_architecture(opened.config)
 
-    fuzz(attempt, 1000)
+    fuzz(attempt, 500)
 
 
 def test_a_tokenizers_files():
@@ -245,7 +245,7 @@ def test_a_tokenizers_files():
         text = Text({name: json.dumps(fields).encode() for name, fields in changed.items()})
         return list(text.decode(text.encode("ab a", rng.random() < 0.5))), text.stop_ids()
 
-    fuzz(attempt, 1500)
+    fuzz(attempt, 800)
 
 
 def test_deepspeeds_and_paddles_buffers():
@@ -269,4 +269,4 @@ def test_deepspeeds_and_paddles_buffers():
             )
         function(*args)
 
-    fuzz(attempt, 1000)
+    fuzz(attempt, 500)

@@ -213,3 +213,13 @@ def test_nnx_models_and_sequentials():
     source, x = build(0), normal(2, 4)
     assert relative_error(run(from_flax(source, model), x), source(x)) < 1e-6
     assert np.array_equal(to_flax(model, like=build(1))(x), source(x))
+
+
+def test_what_dlpack_and_numpy_cannot_carry_is_refused():
+    for array in jnp.zeros(2, jnp.int4), np.zeros(2, jnp.uint4):
+        with pytest.raises(ValueError, match=r"torch has no type u?int4"):
+            to_torch(array)
+    pairs = torch.zeros(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    for tensor in pairs, torch.eye(2).to_sparse():
+        with pytest.raises(ValueError, match="cannot leave torch"):
+            to_jax(tensor)

@@ -84,7 +84,7 @@ def _read_words(words: object) -> Activations:
 
 def _peak(fields: Mapping[str, Any], how: Activations) -> float:
     match fields.get("input_scale", fields.get("activation_scale")):
-        case [float(step) | int(step)]:
+        case [float(step) | int(step)] if abs(step) < 1e35:
             return step * how.top
         case other:
             raise ValueError(f"static activations need one input_scale, not {other!r:.80}.")

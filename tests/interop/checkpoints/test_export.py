@@ -9,8 +9,10 @@ import pytest
 import jquant
 from jquant.array import to_plain
 from jquant.checkpoint.reader import Checkpoint
+from jquant.interop.gguf.config import from_config
 from jquant.interop.gguf.encode import encode
 from jquant.interop.hf import writer as compressed
+from jquant.models.architecture import read_architecture
 from tests import reference
 from tests.interop.checkpoints import helpers
 from tests.interop.checkpoints.helpers import IDS, exact_logits, run, tiny_model, vector
@@ -191,3 +193,11 @@ def test_q4_k_m_generates_from_the_file_alone(tmp_path, capsys):
     assert llama_cpp.llama_model_quantize(bytes(source), bytes(out), ctypes.byref(options)) == 0
     assert Checkpoint(out).origin == "gguf"
     assert "Paris" in jquant.load_model(out).generate("What is the capital of France?", 12)
+
+
+def test_yarn_tells_llama_cpp_the_trained_length():
+    sizes = dict(vocab_size=8, hidden_size=8, intermediate_size=8, num_attention_heads=1)
+    config = sizes | dict(model_type="qwen2", num_hidden_layers=1, max_position_embeddings=100)
+    config["rope_scaling"] = {"type": "yarn", "factor": 4}
+    keys = from_config(config, read_architecture(config))[1]
+    assert (keys["rope.scaling.original_context_length"], keys["context_length"]) == (100, 400)
