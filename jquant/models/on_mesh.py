@@ -80,9 +80,8 @@ def _specs(split: Split, keys: Keys, param: Any) -> Any:
     each = split.cuts(keys)
     if not is_packed(param):
         return spec_of([cut.axes for cut in each])
-    found = (
-        param.spec.shards.cuts[:: -1 if param.spec.transposed else 1] if param.spec.shards else ()
-    )
+    shards = param.spec.shards
+    found = shards.cuts[:: -1 if param.spec.transposed else 1] if shards else ()
     if [cut for cut in found if cut.axes] != [cut for cut in each if cut.axes]:
         raise ValueError(
             f"{'.'.join(keys)} does not lie on the mesh as this model needs. Pass parameters that "
@@ -94,16 +93,13 @@ def _specs(split: Split, keys: Keys, param: Any) -> Any:
 def _batch_axes(split: Split, params: Any, batch: int) -> Axes:
     """The axes that divide the batch. A rounding that looks at all its rows keeps it whole."""
     weights = filter(is_packed, jax.tree.leaves(params, is_leaf=is_packed))
-    if any(
-        (how := q.spec.activations) and (how.threshold or how.scale == "tensor") for q in weights
-    ):
+    roundings = filter(None, (q.spec.activations for q in weights))
+    if any(how.threshold or how.scale == "tensor" for how in roundings):
         return ()
     axes: Axes = ()
     for axis in placement.spreads(split.mesh, split.mesh.axis_names):
-        if (
-            axis not in split.tensor
-            and batch % placement.device_count(split.mesh, (*axes, axis)) == 0
-        ):
+        count = placement.device_count(split.mesh, (*axes, axis))
+        if axis not in split.tensor and batch % count == 0:
             axes += (axis,)
     return axes
 

@@ -104,10 +104,8 @@ class Split:
             return []
         sides = [self.along[kind] if kind else width for kind in (by_inputs, by_outputs)]
         if self.storage:
-            side, count = (
-                INPUTS if sides[OUTPUTS].axes else OUTPUTS,
-                placement.device_count(self.mesh, self.storage),
-            )
+            side = INPUTS if sides[OUTPUTS].axes else OUTPUTS
+            count = placement.device_count(self.mesh, self.storage)
             sides[side] = cuts.evenly(self.storage, count, sides[side].size, side)
         return sides[:: -1 if keys[-1] == "embedding" else 1]
 
@@ -169,9 +167,8 @@ def _gathered(split: Split, keys: Keys, param: Any) -> Any:
 def _kinds(keys: Keys) -> tuple[str, str]:
     """What a layer's inputs and its outputs are split by, if they are."""
     *_, parent, layer, _ = "", "", *keys
-    return _BY_INPUTS.get(layer) or _BY_INPUTS.get(f"{parent}.{layer}", ""), _BY_OUTPUTS.get(
-        layer, ""
-    )
+    by_inputs = _BY_INPUTS.get(layer) or _BY_INPUTS.get(f"{parent}.{layer}", "")
+    return by_inputs, _BY_OUTPUTS.get(layer, "")
 
 
 def _head_cuts(model: Architecture, axes: Axes, count: int) -> tuple[Cut, Cut]:

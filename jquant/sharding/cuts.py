@@ -42,9 +42,8 @@ class Cut(NamedTuple):
     @property
     def is_even(self) -> bool:
         """Whether the shards, end to end, are just the axis."""
-        return self == in_steps(
-            self.axes, self.pieces, self.size, self.size // self.pieces or 1
-        ) and (self.size % self.pieces == 0)
+        step, rest = divmod(self.size, self.pieces)
+        return not rest and self == in_steps(self.axes, self.pieces, self.size, step or 1)
 
     def scaled(self, factor: int) -> "Cut":
         """The cut of an axis that has `factor` positions for each of these."""

@@ -35,19 +35,14 @@ def product(kernel: Kernel, x: jax.Array, q: QuantArray) -> jax.Array:
             return NamedSharding(mesh, placement.spec_of([*stack, *axes]))
 
         def of_grid(grid: Any) -> NamedSharding:
-            return sharding(
-                *(a if n > 1 else () for a, n in zip((summed, kept), grid.shape[-2:], strict=True))
-            )
+            down, across = grid.shape[-2:]
+            return sharding(summed if down > 1 else (), kept if across > 1 else ())
 
         def on_device(x: jax.Array, q: QuantArray) -> jax.Array:
             return inside.summed(kernel(x, q), summed)
 
-        return (
-            mesh,
-            on_device,
-            sharding(rows, kept),
-            (sharding(rows, summed), jax.tree.map(of_grid, q)),
-        )
+        ins = sharding(rows, summed), jax.tree.map(of_grid, q)
+        return mesh, on_device, sharding(rows, kept), ins
 
     function = custom_partitioning(jax.jit(lambda x, q: kernel(x, q)))
     rule, sizes = _rule(q)
@@ -63,10 +58,8 @@ def _weight_axes(mesh: Mesh, q: QuantArray) -> list[Axes]:
     """How the codes lie, without any split that would cut through a word or a group."""
     axes = _axes(q.codes)
     for side in SIDES:
-        held, count = (
-            padded_size(q.codes.shape, q.scheme.bits)[side],
-            placement.device_count(mesh, axes[side]),
-        )
+        held = padded_size(q.codes.shape, q.scheme.bits)[side]
+        count = placement.device_count(mesh, axes[side])
         if count > 1 and (reason := guard.obstacle(q, side, held // count)):
             notice_once(f"jquant gathers {q!r}, as {reason}. Place it with jquant.shard.")
             axes[side] = ()

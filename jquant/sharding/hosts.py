@@ -22,8 +22,12 @@ def from_first(value: Any) -> Any:
 
 
 def watched(results: Iterator[Any]) -> Iterator[Any]:
-    with _noticing_loss():
-        yield from results
+    while True:
+        with _noticing_loss():
+            result = next(results, None)
+        if result is None:
+            return
+        yield result
 
 
 def awaited(compute: Callable[[], Any]) -> Any:

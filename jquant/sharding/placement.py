@@ -83,11 +83,8 @@ def constrained(x: Any, mesh: AnyMesh, spec: PartitionSpec) -> Any:
 def sharding_of(array: Any) -> NamedSharding | None:
     """How an array or a packed weight is split, by its shape; if it is, and that can be seen."""
     part = array.codes if is_packed(array) else array
-    found = (
-        jax.typeof(part).sharding
-        if isinstance(part, jax.core.Tracer)
-        else getattr(part, "sharding", None)
-    )
+    traced = isinstance(part, jax.core.Tracer)
+    found = getattr(jax.typeof(part) if traced else part, "sharding", None)
     if not isinstance(found, NamedSharding):
         return None
     axes = [spreads(found.mesh, each) for each in axes_of(found.spec, part.ndim)]
@@ -157,9 +154,7 @@ def put(array: Any, mesh: AnyMesh, spec: PartitionSpec) -> jax.Array:
     if isinstance(array, jax.core.Tracer) or isinstance(mesh, AbstractMesh):
         return constrained(array, mesh, spec)
     sharding = NamedSharding(mesh, spec)
-    if isinstance(array, jax.Array) and (
-        sharding.is_fully_addressable or not array.is_fully_addressable
-    ):
+    if _is_remote(array) or (isinstance(array, jax.Array) and sharding.is_fully_addressable):
         return jax.device_put(array, sharding)
     # `device_put` would send the whole array to the other hosts, to compare it with theirs.
     return jax.make_array_from_callback(array.shape, sharding, np.asarray(array).__getitem__)
@@ -168,16 +163,10 @@ def put(array: Any, mesh: AnyMesh, spec: PartitionSpec) -> jax.Array:
 def fetched(array: Any, axis: int | None = None) -> Any:
     """An array in this host's memory; or if it is traced, with a negative axis, or all, whole."""
     if isinstance(array, jax.core.Tracer):
-        axes = [
-            () if axis in (None, at) else each
-            for at, each in enumerate(typed_axes(array), -array.ndim)
-        ]
-        return (
-            constrained(array, mesh_of(array), spec_of(axes)) if any(typed_axes(array)) else array
-        )
-    if isinstance(array, jax.Array) and not (
-        array.is_fully_addressable or array.is_fully_replicated
-    ):
+        axes = typed_axes(array)
+        kept = [() if axis in (None, at) else each for at, each in enumerate(axes, -array.ndim)]
+        return constrained(array, mesh_of(array), spec_of(kept)) if any(axes) else array
+    if _is_remote(array) and not array.is_fully_replicated:
         array = jax.device_put(array, NamedSharding(array.sharding.mesh, PartitionSpec()))
     return np.asarray(array)
 
@@ -202,6 +191,10 @@ def settled(q: QuantArray, mesh: AbstractMesh) -> QuantArray:
             q = _without_cut(q, side, cut)
     stack = tuple(tuple(a for a in each if a in free_axes(mesh)) for each in stack_axes(q))
     return with_spec(q, shards=q.spec.shards._replace(stack=stack))
+
+
+def _is_remote(array: Any) -> bool:
+    return isinstance(array, jax.Array) and not array.is_fully_addressable
 
 
 def _can_split(mesh: AbstractMesh, cut: Cut) -> bool:

@@ -56,9 +56,8 @@ def source_of(checkpoint: Mapping[str, Tensor], name: str) -> Source:
     entries = checkpoint.entries if isinstance(checkpoint, Checkpoint) else {}
     if name not in entries:
         return at_hand(checkpoint[name])
-    if not (
-        parts := {p: entries[key] for p in ("spec", *PARTS) if (key := f"{name}.{p}") in entries}
-    ):
+    parts = {p: entries[key] for p in ("spec", *PARTS) if (key := f"{name}.{p}") in entries}
+    if not parts:
         entry = entries[name]
         return Source(entry.shape, entry.dtype, (1,) * len(entry.shape), entry.read)
     with naming(f"{entries[name].file}, tensor {name!r}"):
@@ -100,11 +99,8 @@ def read_cut(source: Source, mesh: Mesh, each: Sequence[Cut]) -> Any:
 
     numbers = {d: tuple(_number(mesh, d, cut) for cut in each) for d in mesh.local_devices}
     held = [jax.device_put(shard(numbers[d]), d) for d in sorted(numbers, key=numbers.__getitem__)]
-    specs = (
-        placement.specs(held[0])
-        if is_packed(held[0])
-        else placement.spec_of([c.axes for c in each])
-    )
+    spec = placement.spec_of([cut.axes for cut in each])
+    specs = placement.specs(held[0]) if is_packed(held[0]) else spec
     whole = jax.tree.map(functools.partial(_assembled, mesh), specs, *held)
     return placement.tidied(whole) if is_packed(whole) else whole
 

@@ -77,6 +77,5 @@ def _iterate(
         return count + 1, unit(image), optax.tree.vdot(image, vector), value
 
     # With no earlier value, the first product can never look settled.
-    return lax.while_loop(unsettled, step, (0, unit(first), jnp.float32(jnp.inf), jnp.float32(0)))[
-        2
-    ]
+    start = 0, unit(first), jnp.float32(jnp.inf), jnp.float32(0)
+    return lax.while_loop(unsettled, step, start)[2]

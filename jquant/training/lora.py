@@ -122,11 +122,8 @@ def _changed(
 def _adapted(q: QuantArray, adapter: Any, scale: float) -> QuantArray:
     if q.adapter is not None:
         raise ValueError("it has an adapter already. Start from the frozen model, or merge first.")
-    shapes, stack, (inputs, outputs) = (
-        jax.tree.map(jnp.shape, adapter),
-        q.shape[:-2],
-        matrix_size(q),
-    )
+    stack, (inputs, outputs) = q.shape[:-2], matrix_size(q)
+    shapes = jax.tree.map(jnp.shape, adapter)
     rank = shapes.get("down", ())[-1:] if isinstance(shapes, dict) else ()
     wanted = {"down": (*stack, inputs, *rank), "up": (*stack, *rank, outputs)}
     if shapes != wanted:
