@@ -2,10 +2,10 @@
 
 import dataclasses
 import os
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jquant import patterns
 from jquant.config.values import boolean, choice, fields_of, integer, number, positive
 from jquant.errors import naming
 from jquant.textfiles import parse_json, read_json
@@ -194,10 +194,11 @@ def _group(name: str, group: object) -> Track:
 
 
 def _pattern(text: Any) -> str:
-    try:
-        return "" if text == "*" else re.compile(text).pattern
-    except (re.error, TypeError) as error:
-        raise ValueError(f"'modules' holds {text!r:.80}, no regular expression: {error}.") from None
+    if text == "*":
+        return ""
+    with naming("modules"):
+        patterns.check(text)
+    return text
 
 
 def _shared(fields: Mapping[str, Any], algorithm: Mapping[str, Any], kind: str) -> dict[str, Any]:

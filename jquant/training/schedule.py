@@ -1,11 +1,11 @@
 """When each tensor's width falls. `xp` is `jax.numpy` under optax, and NumPy under torch."""
 
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jquant import patterns
 from jquant.config.rules import canonical
 from jquant.config.training import Moq
 from jquant.errors import naming, suggest
@@ -158,4 +158,4 @@ def _by_pattern(moq: Moq, names: list[str]) -> dict[str, Seat]:
 
 
 def _finds(pattern: str, layer: str) -> bool:
-    return any(re.search(pattern, spelling) for spelling in (layer, canonical(layer)))
+    return any(patterns.fits(pattern, name, "search") for name in (layer, canonical(layer)))

@@ -228,7 +228,7 @@ PLAIN = config_of(TRACES["plain"])["quantize_training"]
         (dict(config={"quantize_training": PLAIN | {"eigenvalue": {"enabled": 1}}}), "layer_num"),
         (dict(config=later_config(a=["dence"])), "match no layer"),
         (dict(config=later_config(a=["dense"], b="*")), "in two of"),
-        (dict(config=later_config(a=["("])), "no regular expression"),
+        (dict(config=later_config(a=["("])), "not a regular expression"),
     ],
 )
 def test_refusals(arguments, message):
