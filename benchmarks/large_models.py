@@ -4,9 +4,10 @@
     python benchmarks/large_models.py scaling [--layers 1] [--vocabulary 4096]
     python benchmarks/large_models.py offload [--model FOLDER]
 
-`convert` quantizes to int4 and generates from the result. `scaling` converts that many layers and
-ten times as many. `offload` generates with and without a budget of a third of the packed size,
-by default from what `convert` left. 32 layers need 21 GB under build/. Results are lines of JSON.
+`convert` quantizes to int4 and generates from the result. `scaling` converts that many layers
+twice, the first time to fill the cache of compiled programs, and then ten times as many. `offload`
+generates with and without a budget of a third of the packed size, by default from what `convert`
+left. 32 layers need 21 GB under build/. Results are lines of JSON.
 """
 
 import argparse
@@ -108,7 +109,7 @@ def results(args: argparse.Namespace) -> Iterator[dict]:
         yield convert(args.layers or 32, args.vocabulary or 128256, PACKED)
         yield generate(PACKED, None, args.tokens)
     elif args.step == "scaling":
-        for layers in (args.layers or 1) * np.array([1, 10]):
+        for layers in (args.layers or 1) * np.array([1, 1, 10]):
             yield convert(int(layers), args.vocabulary or 4096, out := models.FOLDER / "scaling")
             shutil.rmtree(out)
     else:

@@ -2,7 +2,7 @@
 
     python examples/qlora.py [--text FILE] [--out FILE] [--quick]
 
-It takes about three minutes on one core.
+It takes about two minutes on one core.
 """
 
 import argparse
