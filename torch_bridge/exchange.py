@@ -1,6 +1,8 @@
 """Arrays and trees between JAX and torch, and the one quantizer."""
 
 import gc
+import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +21,9 @@ from jquant.scheme import Scheme
 from torch_bridge.arrays import from_numpy, to_numpy, torch_dtype
 from torch_bridge.packed import Packed, file_dtype
 from torch_bridge.tensor import QuantTensor
+
+# Seconds. To stop waiting costs only memory, for a while.
+_PATIENCE = 1.0
 
 
 def to_torch(tree: Any) -> Any:
@@ -44,14 +49,23 @@ def quantize(
 ) -> Packed:
     with naming(name):
         dtype = torch_dtype(file_dtype(weight.dtype))
-    values = _tensor_to_jax(weight.detach().to(dtype))
+    loans: list[weakref.ref] = []
+    values = _tensor_to_jax(weight.detach().to(dtype), loans)
     packed = _to_packed(
         quantize_layer(name, values, scheme, -1 if transposed else -2, inputs=inputs)
     )
-    # JAX lets go of borrowed memory only at a collection.
     del values
-    gc.collect(0)
+    _wait_for_return(loans)
     return packed.to(weight.device, weight.dtype)
+
+
+def _wait_for_return(loans: list[weakref.ref]) -> None:
+    """XLA's worker drops its inputs just after the result is ready, and JAX at a collection."""
+    deadline = time.monotonic() + _PATIENCE
+    gc.collect(0)
+    while any(loan() is not None for loan in loans) and time.monotonic() < deadline:
+        time.sleep(1e-3)
+        gc.collect(0)
 
 
 def _map_once(convert: Callable[[Any], Any], tree: Any) -> Any:
@@ -100,9 +114,12 @@ def _array_to_torch(array: Any) -> Tensor:
     return from_numpy(np.asarray(array))
 
 
-def _tensor_to_jax(tensor: Tensor) -> Any:
+def _tensor_to_jax(tensor: Tensor, loans: list[weakref.ref] | None = None) -> Any:
+    """Adds to `loans` the array through which JAX may borrow the tensor's memory."""
     if tensor.is_cuda and tensor.itemsize < 8 and jax.default_backend() == "gpu":
         return jnp.from_dlpack(tensor.detach().contiguous())
     values = to_numpy(tensor)
+    if loans is not None:
+        loans.append(weakref.ref(values))
     fits = jax.dtypes.canonicalize_dtype(values.dtype) == values.dtype
     return jax.device_put(values, may_alias=True).block_until_ready() if fits else values
