@@ -179,6 +179,13 @@ def uncalibrated(subject: str) -> ValueError:
     )
 
 
+def unobserved(cause: str) -> ValueError:
+    return ValueError(
+        f"its inputs cannot be measured, as {cause}. Give this layer a rule with scales per token, "
+        "and no shift or smooth."
+    )
+
+
 def check_blocks(hadamard: int, inputs: int) -> None:
     if hadamard and inputs % hadamard:
         raise ValueError(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from jquant.activations import CacheRounding
+from jquant.activations import CacheRounding, unobserved
 from jquant.calibration.observers import fit_inputs
 from jquant.errors import naming
 from jquant.quantizer.inputs import Inputs
@@ -22,7 +22,7 @@ from torch_bridge.exchange import to_jax
 def observe_inputs(
     model: nn.Module, layers: Mapping[str, tuple[Tensor, Scheme]], batches: Sequence[Any]
 ) -> dict[str, Inputs | None]:
-    """The inputs part of each layer that runs, given its weight as [in, out] and its scheme."""
+    """The inputs part of each layer, given its weight as [in, out] and its scheme."""
     record = _Record({model.get_submodule(name): name for name in layers})
     hows = [scheme.activations for _, scheme in layers.values()]
     record.keeps_rows = any(how.hadamard and how.is_static for how in hows if how)
@@ -34,6 +34,10 @@ def observe_inputs(
                 hooks.enter_context(module.register_forward_hook(record.see_norm))
         for _ in _runs(model, batches):
             record.readers.clear()
+    for name in layers:
+        if name not in record.first:
+            with naming(name):
+                raise unobserved("no sample batch calls it")
     fitted: dict[str, Inputs | None] = {}
     for first, names in record.siblings.items():
         weights = [to_jax(layers[name][0].detach().float()) for name in names]
@@ -73,6 +77,7 @@ class _Record:
     """What layers were given. Siblings are those that first ran on one tensor.
 
     Attributes:
+        first: The first sibling of each layer that has run.
         rows: For each call of a layer, [samples, rows, in]. Only a rotation needs every row: the
             other observers find all that they need in each sample's least and greatest values.
     """
@@ -83,7 +88,7 @@ class _Record:
         self.siblings: dict[str, list[str]] = defaultdict(list)
         self.after_norms: set[str] = set()
         self.readers, self._normed = WeakIdKeyDictionary(), WeakIdKeyDictionary()
-        self._first: dict[str, str] = {}
+        self.first: dict[str, str] = {}
 
     def see_norm(self, module: nn.Module, args: tuple, output: Any) -> None:
         if isinstance(output, Tensor):
@@ -93,11 +98,11 @@ class _Record:
         name, x = self.names[module], (*args, *kwargs.values())[0]
         if not x.numel():
             return
-        if name not in self._first:
-            self._first[name] = self.readers.setdefault(x, name)
-            self.siblings[self._first[name]].append(name)
+        if name not in self.first:
+            self.first[name] = self.readers.setdefault(x, name)
+            self.siblings[self.first[name]].append(name)
             self.after_norms.update([name] if x in self._normed else [])
-        if self._first[name] == name:
+        if self.first[name] == name:
             rows = x.reshape(len(x) if x.ndim > 1 else 1, -1, x.shape[-1]).float()
             kept = rows.clone() if self.keeps_rows else torch.stack(rows.aminmax(dim=1), 1)
             self.rows[name].append(kept.cpu())

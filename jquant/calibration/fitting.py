@@ -6,19 +6,20 @@ would give the float model's outputs from the quantized model's inputs, and is t
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jquant.activations import unobserved
 from jquant.array import QuantArray, with_spec
 from jquant.calibration.compensation import quantize_compensated
 from jquant.calibration.moments import Moments, Streams
 from jquant.calibration.observers import fit_inputs
 from jquant.calibration.program import Product, Weight, program_of
 from jquant.calibration.walk import Stream, walk
-from jquant.errors import naming
+from jquant.errors import naming, printable
 from jquant.ops.decode import dequantize
 from jquant.progress import Progress
 from jquant.quantizer.inputs import Inputs
@@ -32,6 +33,10 @@ class _Matrix(NamedTuple):
     weight: Weight
     member: int
     scheme: Scheme
+
+    @property
+    def needs_data(self) -> bool:
+        return self.scheme.activations is not None and self.scheme.activations.needs_data
 
     def read(self) -> jax.Array:
         return self.weight.matrix(self.member)
@@ -56,9 +61,13 @@ def calibrate(
         for index, weight in enumerate(weights)
         for member in range(weight.members)
     }
+    followed = {product.matrix for product in program.products}
+    missed = {at: matrix for at, matrix in matrices.items() if at not in followed}
+    _report_missed(list(missed.values()))
     packed: dict[tuple[int, int], QuantArray] = {}
 
-    def so_far(*at: int) -> jax.Array:
+    def so_far(index: int, member: int) -> jax.Array:
+        at = index, member
         return dequantize(packed[at]) if at in packed else matrices[at].read()
 
     def keep(at: tuple[int, int], q: QuantArray) -> None:
@@ -71,8 +80,6 @@ def calibrate(
         siblings = [matrices[product.matrix] for product in products]
         for product, q in zip(products, _fit(siblings, products, streams, key), strict=True):
             keep(product.matrix, q)
-    missed = {at: matrix for at, matrix in matrices.items() if at not in packed}
-    _report_missed(matrix.weight for matrix in missed.values())
     for at, matrix in missed.items():
         keep(at, matrix.rounded(key))
     return [_stacked(w, [packed[i, m] for m in range(w.members)]) for i, w in enumerate(weights)]
@@ -88,6 +95,8 @@ def _fit(
     first, floats = products[0], [matrix.read() for matrix in siblings]
     with naming(siblings[0].weight.name):
         _check_finite(rows := streams.ideal.rows(first))
+        if any(matrix.needs_data for matrix in siblings):
+            rows += streams.ideal.rows_of_reuses(products)
         parts = fit_inputs(rows, floats, [matrix.scheme for matrix in siblings], first.after_norm)
     shared: dict[Any, Moments] = {}
     for matrix, product, w, inputs in zip(siblings, products, floats, parts, strict=True):
@@ -115,13 +124,19 @@ def _check_finite(rows: Sequence[jax.Array]) -> None:
             )
 
 
-def _report_missed(weights: Iterable[Weight]) -> None:
-    if names := dict.fromkeys(weight.name for weight in weights if weight.kind == "linear"):
-        warnings.warn(
-            f"{', '.join(names)}: rounded without calibration. The model does not multiply by the "
-            "whole matrix, or does so only inside cond, while_loop or shard_map.",
-            stacklevel=2,
-        )
+def _report_missed(matrices: Sequence[_Matrix]) -> None:
+    cause = (
+        "the model does not multiply by the whole matrix, or does so only inside cond, while_loop "
+        "or shard_map"
+    )
+    for matrix in matrices:
+        if matrix.needs_data:
+            with naming(matrix.weight.name):
+                raise unobserved(cause)
+    names = dict.fromkeys(each.weight.name for each in matrices if each.weight.kind == "linear")
+    if names:
+        listed = printable(", ".join(names)) or "The weight"
+        warnings.warn(f"{listed}: rounded without calibration, as {cause}.", stacklevel=2)
 
 
 def _stacked(weight: Weight, members: Sequence[QuantArray]) -> QuantArray:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn
+
+from jquant.calibration.tracing import Equation, type_of
 
 _SAME_VALUES = ("convert_element_type", "copy", "name", "sharding_constraint", "stop_gradient")
 _SAME_ORDER = ("reshape", "squeeze", "broadcast_in_dim")
@@ -63,9 +64,9 @@ class Operand(NamedTuple):
         return x if (np.diff(self.order) > 0).all() else x[..., self.order]
 
 
-def rearranged(equation: JaxprEqn, places: Places) -> list[Places] | None:
+def rearranged(equation: Equation, places: Places) -> list[Places] | None:
     """The equation's results, if it only moves the elements of its one operand."""
-    name, params, result = equation.primitive.name, equation.params, equation.outvars[0].aval
+    name, params, result = equation.primitive.name, equation.params, type_of(equation.outvars[0])
     if len(equation.invars) > 1 or not jnp.issubdtype(result.dtype, jnp.floating):
         return None
     if name in _SAME_VALUES:
@@ -85,7 +86,7 @@ def rearranged(equation: JaxprEqn, places: Places) -> list[Places] | None:
     return None
 
 
-def operands(equation: JaxprEqn, side: int, places: Places, size: tuple[int, int]) -> list[Operand]:
+def operands(equation: Equation, side: int, places: Places, size: tuple[int, int]) -> list[Operand]:
     """For each whole matrix of this size whose inputs a `dot_general` sums over."""
     summed, shared = equation.params["dimension_numbers"]
     ours = [*shared[side], *summed[side]]

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import Var
 
 from jquant.calibration.places import Operand, Places, operands, rearranged
-from jquant.calibration.tracing import Compiler, Trace, trace
+from jquant.calibration.tracing import Compiler, Equation, Trace, trace, type_of
 from jquant.contraction import View
 
 
@@ -95,6 +95,10 @@ class Program(NamedTuple):
     constants: dict[Var, Any]
     places: dict[Var, Places]
 
+    @property
+    def products(self) -> list[Product]:
+        return [product for step in self.steps for product in step.products]
+
 
 def program_of(model: Callable[[list, Any], Any], weights: Sequence[Weight], batch: Any) -> Program:
     """`model` takes an array for each of the weights, and a batch."""
@@ -120,7 +124,7 @@ def _places(index: int, weight: Weight) -> Places:
     return Places.whole(index, weight.members, *weight.size).moved(as_given)
 
 
-def _without_moves(equations: Sequence[JaxprEqn], places: dict[Var, Places]) -> Iterator[JaxprEqn]:
+def _without_moves(equations: Sequence[Equation], places: dict[Var, Places]) -> Iterator[Equation]:
     """Drops the equations that only rearrange a weight, and adds their results to `places`."""
     for equation in equations:
         source = places.get(equation.invars[0]) if equation.invars else None
@@ -130,7 +134,7 @@ def _without_moves(equations: Sequence[JaxprEqn], places: dict[Var, Places]) -> 
             yield equation
 
 
-def _runs(equations: Sequence[JaxprEqn], places: dict[Var, Places]) -> Iterator[list[JaxprEqn]]:
+def _runs(equations: Sequence[Equation], places: dict[Var, Places]) -> Iterator[list[Equation]]:
     """Each equation that reads a weight stands alone, between runs of those that do not."""
     for reads, group in itertools.groupby(equations, lambda e: any(v in places for v in e.invars)):
         run = list(group)
@@ -140,7 +144,7 @@ def _runs(equations: Sequence[JaxprEqn], places: dict[Var, Places]) -> Iterator[
 class _Graph:
     """What makes each variable, and what uses it."""
 
-    def __init__(self, flat: Trace, equations: Sequence[JaxprEqn]) -> None:
+    def __init__(self, flat: Trace, equations: Sequence[Equation]) -> None:
         self.position = {id(equation): index for index, equation in enumerate(equations)}
         self._maker = {var: equation for equation in equations for var in equation.outvars}
         self._users, self.last_use = collections.defaultdict(list), collections.defaultdict(int)
@@ -159,36 +163,33 @@ class _Graph:
         roots = equation.primitive.name in ("rsqrt", "sqrt")
         return roots or (not is_sum and any(map(self.follows_norm, equation.invars)))
 
-    def residual(self, y: Var, product: JaxprEqn) -> Var | None:
-        """What y is added to, after any bias, if that is known before the product."""
+    def residual(self, y: Var, x: Var) -> Var | None:
+        """What y is added to, after any bias, if that is known before any product of x."""
         if [user.primitive.name for user in self._users[y]] != ["add"]:
             return None
         addition = self._users[y][0]
         other = addition.invars[addition.invars[0] is y]
-        if other.aval.shape != y.aval.shape:
-            return self.residual(addition.outvars[0], product)
+        if type_of(other).shape != type_of(y).shape:
+            return self.residual(addition.outvars[0], x)
         made_at = self.position.get(id(self._maker.get(other)), -1)
-        return other if made_at < self.position[id(product)] else None
+        first = next(user for user in self._users[x] if user.primitive.name == "dot_general")
+        return other if made_at < self.position[id(first)] else None
 
 
 _OF_NORMS = ("add", "mul", "div", "rsqrt", "sqrt", "convert_element_type", "broadcast_in_dim")
 
 
 def _products(
-    equation: JaxprEqn, places: dict[Var, Places], weights: Sequence[Weight], graph: _Graph
+    equation: Equation, places: dict[Var, Places], weights: Sequence[Weight], graph: _Graph
 ) -> Iterator[Product]:
     sides = [side for side, var in enumerate(equation.invars) if var in places]
     if equation.primitive.name != "dot_general" or len(sides) != 1:
         return
-    x, (y,), source = (
-        equation.invars[1 - sides[0]],
-        equation.outvars,
-        places[equation.invars[sides[0]]],
-    )
-    found = operands(equation, sides[0], source, weights[source.weight].size)
-    plain = (
-        sides == [1] and len(found) == 1 and y.aval.shape[-1:] == weights[source.weight].size[1:]
-    )
-    residual = graph.residual(y, equation) if plain else None
+    (side,), (y,) = sides, equation.outvars
+    x, source = equation.invars[1 - side], places[equation.invars[side]]
+    size = weights[source.weight].size
+    found = operands(equation, side, source, size)
+    plain = side == 1 and len(found) == 1 and type_of(y).shape[-1:] == size[1:]
+    residual = graph.residual(y, x) if plain else None
     for operand in found:
         yield Product(source.weight, x, operand, graph.follows_norm(x), residual)

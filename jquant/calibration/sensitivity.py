@@ -16,6 +16,7 @@ from jax.extend.core import Var
 
 from jquant.calibration.moments import measure_curvature
 from jquant.calibration.program import Program, Step, Weight, program_of
+from jquant.calibration.tracing import type_of
 from jquant.calibration.walk import Stream, walk
 from jquant.ops.decode import dequantize
 from jquant.progress import Progress
@@ -65,7 +66,7 @@ class _Gradients:
             fixed = var in self._program.constants or (
                 step.products and var in self._program.places
             )
-            return not fixed and jnp.issubdtype(var.aval.dtype, jnp.floating)
+            return not fixed and jnp.issubdtype(type_of(var).dtype, jnp.floating)
 
         known = {i: gradients.pop(var) for i, var in enumerate(step.outputs) if var in gradients}
         wanted = tuple(i for i, var in enumerate(step.inputs) if varies(var))
@@ -99,7 +100,7 @@ def predicted_costs(
         w = weights[index].matrix(0)[:, _in_proportion(gradients.outputs[index])]
         costs[index] = [prices @ _errors(w, importance, scheme) for scheme in schemes]
         advance(weights[index].name)
-    return costs / (2 * len(batches) * math.prod(program.outputs[0].aval.shape[:-1]))
+    return costs / (2 * len(batches) * math.prod(type_of(program.outputs[0]).shape[:-1]))
 
 
 def _importances(

@@ -11,7 +11,7 @@ from jquant.calibration.fitting import calibrate
 from jquant.calibration.program import Weight
 from jquant.config.config import ConfigLike, as_config
 from jquant.progress import showing_progress
-from jquant.quantizer.tree import Site, schemes_of
+from jquant.quantizer.tree import Packer, Site, schemes_of
 
 # Applies the model to a tuple of arguments, with an array in place of each of some sites' weights.
 Model = Callable[[dict[Hashable, jax.Array], tuple], Any]
@@ -19,24 +19,29 @@ Model = Callable[[dict[Hashable, jax.Array], tuple], Any]
 
 def calibrate_sites(
     sites: Sequence[Site],
-    config: ConfigLike | None,
+    config: ConfigLike | Packer | None,
     key: jax.Array | None,
     donate: bool,
     model: Model,
     batches: Iterable[Any],
 ) -> list[QuantArray | None]:
     """As `pack_sites`. The model's arrays are keyed by the sites' identities."""
-    if config is None:
+    if config is None or callable(config):
         raise ValueError("Calibration needs a config to quantize by, such as 'nf4'.")
     todo = [pair for pair in schemes_of(sites, as_config(config)) if not is_packed(pair[0].weight)]
     identities = [site.identity for site, _ in todo]
+    listed = _listed(batches)
+    fixed = _fixed_arguments(listed)
+    listed = [tuple(None if i in fixed else arg for i, arg in enumerate(each)) for each in listed]
+    _check_shapes(listed)
 
     def apply(arrays: list, batch: tuple) -> Any:
-        return model(dict(zip(identities, arrays, strict=True)), batch)
+        args = tuple(fixed.get(i, arg) for i, arg in enumerate(batch))
+        return model(dict(zip(identities, arrays, strict=True)), args)
 
     with showing_progress("Calibrating") as progress:
         weights, schemes = [_weight(site) for site, _ in todo], [scheme for _, scheme in todo]
-        found = calibrate(apply, weights, schemes, _checked(batches), key, progress)
+        found = calibrate(apply, weights, schemes, listed, key, progress)
     packed = dict(zip(identities, found, strict=True))
     for site, _ in todo if donate else ():
         if isinstance(site.weight, jax.Array):
@@ -49,7 +54,7 @@ def _weight(site: Site) -> Weight:
     return Weight(site.name, site.kind, like, lambda: site.weight, site.view, site.stack)
 
 
-def _checked(batches: Iterable[Any]) -> list[tuple]:
+def _listed(batches: Iterable[Any]) -> list[tuple]:
     if (
         hasattr(batches, "shape")
         or isinstance(batches, str | Mapping)
@@ -62,11 +67,26 @@ def _checked(batches: Iterable[Any]) -> list[tuple]:
     listed = [batch if type(batch) is tuple else (batch,) for batch in batches]
     if not listed:
         raise ValueError("calibrate= holds no batch. Give some of the model's real inputs.")
-    first, *others = (jax.eval_shape(lambda arrays: arrays, batch) for batch in listed)
+    return listed
+
+
+def _fixed_arguments(batches: Sequence[tuple]) -> dict[int, Any]:
+    """Those such as `train=False`, which are the same in all batches, and must not be traced."""
+    return {
+        index: first
+        for index, (first, *others) in enumerate(zip(*batches, strict=False))
+        if isinstance(first, int | float | str)
+        and all(type(other) is type(first) and other == first for other in others)
+    }
+
+
+def _check_shapes(batches: Sequence[tuple]) -> None:
+    first, *others = (jax.eval_shape(lambda arrays: arrays, batch) for batch in batches)
+    if not any(array.size for array in jax.tree.leaves(first)):
+        raise ValueError("The calibration batches are empty. Give some of the model's real inputs.")
     for index, other in enumerate(others, 1):
         if other != first:
             raise ValueError(
                 f"Calibration batch {index} is {other}, but the first is {first}. Give batches of "
                 "one shape and type."
             )
-    return listed

@@ -1,11 +1,11 @@
 """A function as a flat list of JAX's equations, and runs of them as compiled functions."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, Var, jaxpr_as_fun
 
 # The primitives that only wrap a function, and the parameter that holds it.
 _WRAPPERS = dict.fromkeys(("jit", "remat2"), "jaxpr") | dict.fromkeys(
@@ -13,11 +13,21 @@ _WRAPPERS = dict.fromkeys(("jit", "remat2"), "jaxpr") | dict.fromkeys(
 )
 
 
+class Equation(Protocol):
+    """One of JAX's, with no literal among its operands."""
+
+    primitive: Primitive
+    params: dict[str, Any]
+    effects: Any
+    invars: list[Var]
+    outvars: list[Var]
+
+
 class Trace(NamedTuple):
     """Equations over variables alone: each literal is one of the `constants`."""
 
     inputs: list[Var]
-    equations: list[JaxprEqn]
+    equations: list[Equation]
     outputs: list[Var]
     constants: dict[Var, Any]
 
@@ -31,6 +41,11 @@ def trace(function: Callable[..., Any], *args: Any) -> Trace:
     return flat
 
 
+def type_of(var: Var | Literal) -> Any:
+    """Its shape and dtype."""
+    return var.aval
+
+
 def _inline(closed: Any, args: Sequence[Var], flat: Trace) -> list[Var]:
     def constant(atom: Any, value: Any) -> Var:
         flat.constants[var := Var(atom.aval)] = value
@@ -38,7 +53,7 @@ def _inline(closed: Any, args: Sequence[Var], flat: Trace) -> list[Var]:
 
     def read(atom: Any) -> Var:
         if isinstance(atom, Literal):
-            return constant(atom, np.asarray(atom.val, atom.aval.dtype))
+            return constant(atom, np.asarray(atom.val, type_of(atom).dtype))
         return names[atom]
 
     jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
@@ -62,19 +77,20 @@ class Compiler:
         self._functions: dict[Hashable, Callable[..., list[jax.Array]]] = {}
 
     def function(
-        self, equations: Sequence[JaxprEqn], inputs: Sequence[Var], outputs: Sequence[Var]
+        self, equations: Sequence[Equation], inputs: Sequence[Var], outputs: Sequence[Var]
     ) -> Callable[..., list[jax.Array]]:
         key = _structure(equations, inputs, outputs)
         if key not in self._functions:
             effects = frozenset().union(*(equation.effects for equation in equations))
             like = jax.make_jaxpr(lambda: None)().jaxpr.debug_info.with_unknown_names()
-            jaxpr = Jaxpr([], list(inputs), list(outputs), list(equations), effects, like)
+            run: list[Any] = list(equations)
+            jaxpr = Jaxpr([], list(inputs), list(outputs), run, effects, like)
             self._functions[key] = jax.jit(jaxpr_as_fun(ClosedJaxpr(jaxpr, [])))
         return self._functions[key]
 
 
 def _structure(
-    equations: Sequence[JaxprEqn], inputs: Sequence[Var], outputs: Sequence[Var]
+    equations: Sequence[Equation], inputs: Sequence[Var], outputs: Sequence[Var]
 ) -> Hashable:
     made = (var for equation in equations for var in equation.outvars)
     number = {var: index for index, var in enumerate([*inputs, *made])}

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import Var
 
 from jquant.calibration.program import Product, Program, Step, Weight
+from jquant.calibration.tracing import type_of
 
 # Gives a weight's member as float32 [in, out].
 Matrices = Callable[[int, int], jax.Array]
@@ -18,7 +19,8 @@ class Stream:
     """The model's live variables for each batch, under one choice of weights."""
 
     def __init__(self, program: Program, batches: Sequence[Any], matrices: Matrices) -> None:
-        self._program, self._matrices, self._count = program, matrices, len(batches)
+        self._program, self._batches, self._matrices = program, batches, matrices
+        self._count = len(batches)
         leaves = zip(*map(jax.tree.leaves, batches), strict=True)
         self.values: dict[Var, Sequence[Any]] = dict(zip(program.inputs, leaves, strict=True))
 
@@ -31,7 +33,7 @@ class Stream:
     def __getitem__(self, var: Var) -> Sequence[jax.Array]:
         if places := self._program.places.get(var):
             values = places.values(lambda member: self._matrices(places.weight, member))
-            return [values.astype(var.aval.dtype)] * self._count
+            return [values.astype(type_of(var).dtype)] * self._count
         if var in self._program.constants:
             return [self._program.constants[var]] * self._count
         return self.values[var]
@@ -47,11 +49,24 @@ class Stream:
         """The inputs of a product, as [samples, rows, in] for each batch."""
         return [product.operand.rows(jnp.asarray(x)) for x in self[product.x]]
 
+    def rows_of_reuses(self, firsts: Sequence[Product]) -> list[jax.Array]:
+        """The inputs of these matrices' later products, from a run of its own."""
+        matrices = {product.matrix for product in firsts}
+        later = {_source(p): [p] for p in self._program.products if p.matrix in matrices}
+        del later[_source(firsts[0])]
+        ahead = Stream(self._program, self._batches, self._matrices)
+        return [x for (each,) in _walk(self._program, [ahead], later) for x in ahead.rows(each)]
+
 
 def walk(program: Program, streams: Sequence[Stream]) -> Iterator[list[Product]]:
     """Pauses before the first product of each matrix, and yields it with those that share its x."""
+    return _walk(program, streams, _first_products(program))
+
+
+def _walk(
+    program: Program, streams: Sequence[Stream], pending: dict[Any, list[Product]]
+) -> Iterator[list[Product]]:
     last_use = {var: index for index, step in enumerate(program.steps) for var in step.inputs}
-    pending = _first_products(program)
     for index, step in enumerate(program.steps):
         yield from filter(None, [pending.pop(_source(each), None) for each in step.products])
         if not pending:
@@ -62,8 +77,9 @@ def walk(program: Program, streams: Sequence[Stream]) -> Iterator[list[Product]]
 
 
 def _first_products(program: Program) -> dict[Any, list[Product]]:
-    firsts, siblings = {}, collections.defaultdict(list)
-    for product in (each for step in program.steps for each in step.products):
+    firsts: dict[tuple[int, int], Product] = {}
+    siblings = collections.defaultdict(list)
+    for product in program.products:
         if firsts.setdefault(product.matrix, product) is product:
             siblings[_source(product)].append(product)
     return dict(siblings)

@@ -6,11 +6,13 @@ import pytest
 from flax import nnx
 
 import jquant
+from tests.inputs_reference import config_of
 from tests.reference import relative_error
 
 RNG = np.random.default_rng(0)
 MIXING = RNG.normal(size=(32, 32)) * np.geomspace(0.5, 0.002, 32)[:, None]
 *BATCHES, HELD_OUT = (RNG.normal(size=(5, 64, 32, 32)) @ MIXING).astype(np.float32)
+STATIC = config_of({"format": "int8", "scale": "abs_max"})
 
 
 class Block(nn.Module):
@@ -49,6 +51,23 @@ def test_an_nnx_model_gains_too():
     assert errors[0] < errors[1] / 2
 
 
+def test_a_recurrent_layer_is_observed_at_every_step():
+    class Recurrent(nn.Module):
+        @nn.compact
+        def __call__(self, x, train):
+            cell, state = nn.GRUCell(32), jnp.zeros_like(x)
+            for _ in range(3):
+                state, _ = cell(state, nn.Dropout(0.5, deterministic=not train)(x))
+            return state
+
+    variables = jax.jit(Recurrent().init, static_argnums=2)(jax.random.key(0), HELD_OUT, False)
+    batches = [(batch, False) for batch in BATCHES]
+    module, fitted = jquant.linen.quantize_model(Recurrent(), variables, STATIC, calibrate=batches)
+    got = jax.jit(module.apply, static_argnums=2)(fitted, HELD_OUT, False)
+    # The first state is zero, and a peak from it alone would clip all the others away.
+    assert relative_error(got, Recurrent().apply(variables, HELD_OUT, False)) < 0.05
+
+
 def test_a_layer_that_cannot_be_followed_is_rounded_with_a_warning():
     class Branching(nnx.Module):
         def __init__(self):
@@ -61,12 +80,15 @@ def test_a_layer_that_cannot_be_followed_is_rounded_with_a_warning():
         fitted = jquant.nnx.quantize_model(Branching(), "int3", calibrate=BATCHES)
     plain = jquant.nnx.quantize_model(Branching(), "int3")
     np.testing.assert_array_equal(fitted.layer(HELD_OUT), plain.layer(HELD_OUT))
+    with pytest.raises(ValueError, match=r"layer: its inputs cannot be measured, .* cond"):
+        jquant.nnx.quantize_model(Branching(), STATIC, calibrate=BATCHES)
 
 
 @pytest.mark.parametrize(
     ("batches", "message"),
     [
         ([], "holds no batch"),
+        ([HELD_OUT[:0]], "are empty"),
         (HELD_OUT, "a list of batches"),
         ([HELD_OUT, HELD_OUT[:2]], "batch 1 .* one shape"),
         ([HELD_OUT, HELD_OUT * jnp.nan], r"layers\.0: in batch 1, .* NaN"),

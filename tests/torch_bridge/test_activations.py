@@ -54,6 +54,8 @@ def test_refusals():
         quantized("token", calibrate=[torch.tensor(X)])
     with pytest.raises(ValueError, match="one or more batches"):
         quantized("avg", calibrate=torch.tensor(X))
+    with pytest.raises(ValueError, match="0: its inputs cannot be measured"):
+        quantized("avg", calibrate=[torch.tensor(X[:0])])
     with pytest.raises(ValueError, match="not for the activations asked for"):
         quantized("token").load_state_dict(quantized("hadamard").state_dict())
     with pytest.warns(UserWarning, match="KV cache has no effect"):
