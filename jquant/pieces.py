@@ -209,7 +209,7 @@ def _packed(q: QuantArray, codes: jax.Array) -> jax.Array:
     return LAYOUTS[q.spec.layout].pack(jnp.pad(codes, [(0, n) for n in extra]), q.scheme.bits)
 
 
-def _resized(q: QuantArray, length: int, axis: int, **arrays: jax.Array) -> QuantArray:
+def _resized(q: QuantArray, length: int, axis: int, **arrays: Any) -> QuantArray:
     size = list(matrix_size(q))
     size[axis] = length
     return dataclasses.replace(q, spec=q.spec._replace(size=(size[0], size[1])), **arrays)

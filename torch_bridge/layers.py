@@ -13,7 +13,7 @@ from torch_bridge.ops import checked_options
 _FLOAT_ONLY = {"max_norm": None, "scale_grad_by_freq": False, "sparse": False}
 
 
-class QuantLinear(Holder, nn.Linear):
+class QuantLinear(Holder, nn.Linear):  # type: ignore[override]
     """`nn.Linear` with a packed weight, which is zero until one is loaded or assigned.
 
     Args:

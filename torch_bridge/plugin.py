@@ -133,7 +133,7 @@ class Quantizer(HfQuantizer):
         state, unsaved = untied_state(model), model._keys_to_ignore_on_save or ()
         arrays = ((name, to_numpy(t)) for name, t in state.items() if name not in unsaved)
         # A checksum goes by its tensor's name, which transformers would change after this.
-        model._weight_conversions = []
+        model._weight_conversions = []  # type: ignore[assignment]
         return state, checksums.added(metadata_for(), arrays)
 
     def is_serializable(self) -> bool:

@@ -44,7 +44,7 @@ class Reference:
 
     def _mean(self, logits: Iterable[jax.Array]) -> Accuracy:
         scores = [np.asarray(each) for each in map(_score, logits, self._logits, self._windows)]
-        loss, kl, top1 = np.mean(scores, axis=0, dtype=np.float64).tolist()
+        loss, kl, top1 = np.array(scores, np.float64).mean(0).tolist()
         return Accuracy(float(np.exp(loss)), kl, top1)
 
 

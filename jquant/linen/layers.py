@@ -90,7 +90,7 @@ def _packed_param(
 ) -> QuantArray:
     # `param` would trace the quantizer at every call, only to compare shapes.
     if layer.has_variable("params", name):
-        box = layer.get_variable("params", name)
+        box: Any = layer.get_variable("params", name)
     else:
         box = layer.param(name, initializer, shape, layer.param_dtype, unbox=False)
     # Flax would give the same spec to every leaf, whatever its shape.

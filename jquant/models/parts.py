@@ -65,7 +65,7 @@ class Part(nn.Module):
 
     def merge(self, x: jax.Array, name: str, features: int) -> jax.Array:
         """Applies the linear layer that ends a branch, of whose inputs a device may have a part."""
-        split, params = self.settings.split, self.get_variable("params", name)
+        split, params = self.settings.split, self._params(name)
         if split is None or not split.tensor:
             return self.project(x, **{name: features})[0]
         layer = self._dense(name, features, biased=False)
@@ -84,21 +84,24 @@ class Part(nn.Module):
 
     def block(self, block: "Part", name: str, x: jax.Array, *args: Any) -> Any:
         """Applies a block under a `jit` of its own, so that equal blocks are traced once."""
-        params = fetched(self.get_variable("params", name), after=x)
+        params = fetched(self._params(name), after=x)
         if self.settings.split is not None:
             params = self.settings.split.own(params, after=x)
         return _apply(block, params, x, *args)
 
+    def _params(self, name: str) -> dict[str, Any]:
+        return self.get_variable("params", name)
+
     def _embedding(self, name: str) -> nn.Embed:
         options: Any = dict(features=self.model.width, dtype=self.settings.dtype, name=name)
-        params = self.get_variable("params", name)
+        params = self._params(name)
         rows = params["embedding"].shape[0]
         if is_packed(params["embedding"]):
             return streamed(QuantEmbed(rows, **options, **self._kernel_options()), params)
         return streamed(_FloatEmbed(rows, **options), params)
 
     def _dense(self, name: str, features: int, biased: bool = True) -> nn.Dense:
-        params: Mapping[str, Any] = self.get_variable("params", name)
+        params = self._params(name)
         biased = biased and "bias" in params
         options: Any = dict(use_bias=biased, dtype=self.settings.dtype, name=name)
         if is_packed(params["kernel"]):

@@ -48,7 +48,8 @@ class Parcel(NamedTuple):
         self.home()
         shapes, tree = jax.tree.flatten(self.outline)
         token = lax.stop_gradient(after[(-1,) * after.ndim])
-        return tree.unflatten(jax.pure_callback(deliver, shapes, token, vmap_method="sequential"))
+        arrays = jax.pure_callback(deliver, shapes, token, vmap_method="sequential")
+        return jax.tree.unflatten(tree, arrays)
 
 
 @jax.tree_util.register_static

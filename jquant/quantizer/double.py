@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,9 @@ def shrink_scales(q: QuantArray, scheme: Scheme) -> QuantArray:
     across = min(scheme.double_quant // along, size[1 - first]) if scheme.method == "paddle" else 1
     block = (across, along) if first else (along, across)
     # Only the search gives negative scales.
-    parts = _shrink("scale", q.scale, block, signed=scheme.method in (None, "search"))
+    parts: dict[str, Any] = _shrink(
+        "scale", q.scale, block, signed=scheme.method in (None, "search")
+    )
     if q.offset is not None:
         parts |= _shrink("offset", q.offset, block, signed=True)
     spec = q.spec._replace(outer_tile=(sides[0] * block[0], sides[1] * block[1]))
