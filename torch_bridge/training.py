@@ -1,6 +1,6 @@
 """MoQ on a torch optimizer. The schedule and the rounding are the code that optax runs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -169,9 +169,9 @@ class MoQ:
 
 
 def _eigenvalue(
-    loss: Tensor, params: list[Tensor], generator: torch.Generator, settings: PowerIteration
+    loss: Tensor, params: Sequence[Tensor], generator: torch.Generator, settings: PowerIteration
 ) -> float:
-    def flat_grad(y: Tensor, **options: bool) -> Tensor:
+    def flat_grad(y: Tensor, **options: Any) -> Tensor:
         grads = torch.autograd.grad(y, params, materialize_grads=True, **options)
         return torch.cat([grad.flatten().float() for grad in grads])
 

@@ -111,13 +111,15 @@ def _cache_specs(split: Split, cache: Cache, batch: Axes) -> Any:
 
 
 @functools.lru_cache(maxsize=64)
-def _cache_maker(split: Split, rounding: CacheRounding | None, axes: Axes, *sizes: Any) -> Any:
+def _cache_maker(
+    split: Split, rounding: CacheRounding | None, axes: Axes, batch: int, slots: int, dtype: Any
+) -> Any:
     """Makes a cache with the heads of every device, end to end."""
     heads = cuts.sources(split.along["kv_heads"]).ravel()
     if rounding and rounding.peaks:
         rounding = rounding.with_peaks(np.take(rounding.peaks, heads, -1, mode="clip"))
     model = dataclasses.replace(split.model, kv_heads=len(heads))
-    make = functools.partial(Cache.empty, model, *sizes, rounding)
+    make = functools.partial(Cache.empty, model, batch, slots, dtype, rounding)
     specs = _cache_specs(split, jax.eval_shape(make), axes)
     return jax.jit(
         make, out_shardings=jax.tree.map(lambda spec: NamedSharding(split.mesh, spec), specs)

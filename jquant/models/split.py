@@ -135,7 +135,7 @@ class Split:
 def _own(split: Split, params: Mapping[str, Any], token: jax.Array) -> Any:
     """Has a `jit` of its own, so that equal blocks are traced once."""
 
-    def own(keys: Keys, param: Any) -> Any:
+    def own(keys: Any, param: Any) -> Any:
         if split.storage and keys[-1] in _MATRICES:
             param = _gathered(split, keys, _waiting(param, token))
         if not is_packed(param) or param.spec.shards is None:

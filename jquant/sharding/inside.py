@@ -54,7 +54,7 @@ def gathered(x: jax.Array, cut: Cut, axis: int = -1) -> jax.Array:
 def gathered_side(q: QuantArray, side: int) -> QuantArray:
     """Gathers one side of a weight, still packed."""
     axes = q.spec.shards.cuts[side].axes
-    parts = {name: _all(part, axes, side) for name, part in leaves.matrices(q).items()}
+    parts: Any = {name: _all(part, axes, side) for name, part in leaves.matrices(q).items()}
     return leaves.joined(dataclasses.replace(q, **parts), side)
 
 

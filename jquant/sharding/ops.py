@@ -117,7 +117,8 @@ def _shard_product(product: Product, x: jax.Array, weights: Weights, whole: bool
 
 
 def _permuted(x: jax.Array, order: jax.Array) -> jax.Array:
-    return jnp.take_along_axis(*jnp.broadcast_arrays(x, order[..., None, :]), axis=-1)
+    x, order = jnp.broadcast_arrays(x, order[..., None, :])
+    return jnp.take_along_axis(x, order, axis=-1)
 
 
 def _needs_whole_inputs(q: QuantArray) -> bool:

@@ -53,7 +53,7 @@ def device_count(mesh: AnyMesh, axes: Axes) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
 
 
-def axes_of(spec: Sequence[Any], rank: int) -> list[Axes]:
+def axes_of(spec: PartitionSpec, rank: int) -> list[Axes]:
     """The mesh axes of each of an array's axes."""
     entries = [*spec, *[None] * (rank - len(spec))]
     return [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in entries]

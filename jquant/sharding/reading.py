@@ -35,7 +35,7 @@ class Source(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     units: tuple[int | None, ...]
-    read: Callable[[Box], Any]
+    read: Callable[..., Any]
     scheme: Scheme | None = None
     transposed: bool = False
 
@@ -80,7 +80,7 @@ def quantized(source: Source, scheme: Scheme, axis: int, pack: Callable[[Any], A
 
 
 def read_sharded(source: Source, sharding: NamedSharding) -> Any:
-    mesh = sharding.mesh
+    mesh: Any = sharding.mesh
     if source.scheme is None:
         return jax.make_array_from_callback(source.shape, sharding, source.read)
     shards = placement.shards_for(source.shape, source.transposed, sharding)
@@ -173,6 +173,6 @@ def _read_box(
         parts[name] = read_part(name, (*stack, tiles(outputs, across), tiles(inputs, down)))
     shape = tuple(span.stop - span.start for span in (*stack, outputs, inputs))
     box = dataclasses.replace(tensor, shape=shape, parts=parts, activations=None)
-    rest = {n: part[stack] for n, part in tensor.parts.items() if n not in parts}
+    rest: Any = {n: part[stack] for n, part in tensor.parts.items() if n not in parts}
     rest = {name: part if name == "order" else part.mT for name, part in rest.items()}
-    return QuantArray(box.spec._replace(activations=tensor.activations), **box.to_memory(), **rest)
+    return QuantArray(box.spec._replace(activations=tensor.activations), **rest | box.to_memory())

@@ -92,6 +92,7 @@ def _shardings(tree: Any, sharding: Any) -> list[Any]:
     elif callable(sharding):
         return [sharding(trees.dotted(k), np.shape(leaf)) for k, leaf in trees.flatten(tree)[0]]
     else:
+        prefix: Any
         given, prefix = jax.tree.flatten(sharding, is_leaf=lambda node: node is None)
         pairs = list(zip(given, prefix.flatten_up_to(tree), strict=True))
     return [each for each, node in pairs for _ in jax.tree.leaves(node, is_leaf=is_packed)]

@@ -66,7 +66,8 @@ def prepare_model(
     It takes what `jquant.linen.quantize_model` does, and gives `(module, variables)`. The
     parameters are the same float ones.
     """
-    module, recipes = _as_written(module), {}
+    module = _as_written(module)
+    recipes: dict[str, Recipe] = {}
 
     def plan(sites: Sequence[Site]) -> list[Any]:
         known = [name for name, layer in layers.items() if _can_round(layer)]

@@ -65,7 +65,8 @@ def pack_model(model: M, **options: Any) -> M:
 
     The options and the result are those of `jquant.nnx.quantize_model`.
     """
-    model, recipes, states = nnx.clone(model, graph=True), {}, {}
+    model, recipes = nnx.clone(model, graph=True), {}
+    states: dict[str, Tracked] = {}
     for name, layer in _layers(model):
         attribute, usual = _slot(layer)
         if isinstance(hook := getattr(layer, attribute), _Hook):

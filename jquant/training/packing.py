@@ -52,8 +52,9 @@ def from_positions(
     positions: jax.Array, scheme: Scheme, scale: jax.Array, offset: jax.Array | None = None
 ) -> QuantArray:
     """A weight [..., in, out] from its values in units of its scales, which are rounded."""
-    spec = Spec(stored(scheme), np.dtype(np.float32), False, positions.shape[-2:])
-    margins = [(0, 0)] * (positions.ndim - 2) + [(0, extra) for extra in spec.padding]
+    *stack, inputs, outputs = positions.shape
+    spec = Spec(stored(scheme), np.dtype(np.float32), False, (inputs, outputs))
+    margins = [(0, 0)] * len(stack) + [(0, extra) for extra in spec.padding]
     codes = jnp.pad(encode(positions, stored(scheme), None), margins)
     return QuantArray(spec, LAYOUTS[spec.layout].pack(codes, scheme.bits), scale, offset=offset)
 
@@ -93,8 +94,8 @@ def _pack(site: Site, bits: int, size: int, step: jax.Array, low: Any = None) ->
             "the width has fallen, or quantize it with a scheme."
         )
     transposed = site.view.axis == -1
-    groups = (np.arange(site.weight.size) // int(size)).reshape(site.weight.shape)
-    w, groups = (as_matrices(site, array) for array in (fetched(site.weight), groups))
+    numbers = (np.arange(site.weight.size) // int(size)).reshape(site.weight.shape)
+    w, groups = (as_matrices(site, array) for array in (fetched(site.weight), numbers))
     w, groups = (w.mT, groups.mT) if transposed else (w, groups)
     name = f"int{min(width for width in _WIDTHS if width >= bits)}"
     scheme = Scheme(name, _tile(site.name, np.asarray(groups)), symmetric=low is None)

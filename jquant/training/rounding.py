@@ -116,8 +116,8 @@ def _with_gradients(recipe: Recipe, value: jax.Array, of_x: Any, of_w: Any) -> j
 
 
 def _backward(recipe: Recipe, _: None, grad: jax.Array) -> tuple[None, jax.Array, jax.Array]:
-    names = recipe.input_grad, recipe.weight_grad
-    return None, *(_rounded_gradient(grad, name, recipe) for name in names)
+    of_x = _rounded_gradient(grad, recipe.input_grad, recipe)
+    return None, of_x, _rounded_gradient(grad, recipe.weight_grad, recipe)
 
 
 _with_gradients.defvjp(lambda recipe, value, *_: (value, None), _backward)
