@@ -103,6 +103,10 @@ def stored(scheme: Scheme) -> Scheme:
     return Scheme(scheme.format, scheme.tile, scheme.symmetric)
 
 
+def needs_data(scheme: Scheme) -> bool:
+    return scheme.activations is not None and scheme.activations.needs_data
+
+
 def tile_sizes(tile: Tile, inputs: int, outputs: int) -> tuple[int, int]:
     """The sides of a tile, within a matrix of the given size."""
     return min(tile[0] or inputs, inputs), min(tile[1] or outputs, outputs)

@@ -16,7 +16,7 @@ from jquant.activations import NO_CACHE, CacheRounding, check_blocks
 from jquant.config.assign import Layer, assign
 from jquant.config.config import ConfigLike, QuantConfig, as_config, rule_for
 from jquant.errors import naming
-from jquant.scheme import Scheme
+from jquant.scheme import Scheme, needs_data
 from torch_bridge.cache import attention_layers, round_cache
 from torch_bridge.holder import Holder, check_fit, is_packed_as, quantize
 from torch_bridge.layers import QuantEmbedding, QuantLinear, refuse_float_only
@@ -55,10 +55,10 @@ def quantize_model(
     if cache is not None and not attention_layers(module):
         warnings.warn(NO_CACHE, stacklevel=2)
         cache = None
-    inputs: Mapping[str, Any] = {}
-    if calibrate is not None:
-        inputs, cache = _observe(module, schemes, cache, _batches(calibrate))
-    convert(module, schemes, cache, inputs)
+    if calibrate is None:
+        convert(module, schemes, cache)
+    else:
+        _calibrate(module, schemes, cache, _batches(calibrate))
     set_options(module, *options)
     return module
 
@@ -70,29 +70,33 @@ def _batches(calibrate: Any) -> Sequence[Any]:
     return batches
 
 
-def _observe(
+def _calibrate(
     model: nn.Module, schemes: Schemes, cache: CacheRounding | None, batches: Sequence[Any]
-) -> tuple[Mapping[str, Any], CacheRounding | None]:
+) -> None:
+    """As in JAX, inputs are measured in the float model, and the cache in the converted one."""
     from torch_bridge.observe import observe_cache, observe_inputs
 
-    layers = {}
-    for name, scheme in schemes.items():
-        layer: Any = model.get_submodule(name)
-        if (
-            scheme
-            and scheme.activations
-            and scheme.activations.needs_data
-            and not isinstance(layer, Holder)
-        ):
-            layers[name] = layer.weight.T if is_transposed(layer) else layer.weight, scheme
-    if cache is not None and cache.needs_data:
-        cache = observe_cache(model, cache, batches)
-    elif not layers:
+    layers, unmeasured = _to_observe(model, schemes), cache if cache and cache.needs_data else None
+    if not (layers or unmeasured):
         raise ValueError(
             "calibrate= would have no effect: in torch it fits only static scales, shift and "
             "smooth. To calibrate weights, use 'jquant quantize --calibrate', and load the result."
         )
-    return observe_inputs(model, layers, batches) if layers else {}, cache
+    # Even with no layer to observe, this run shows a bad batch before any weight is lost.
+    inputs = observe_inputs(model, layers, batches)
+    convert(model, schemes, None if unmeasured else cache, inputs)
+    if unmeasured:
+        convert(model, {}, observe_cache(model, unmeasured, batches))
+
+
+def _to_observe(model: nn.Module, schemes: Schemes) -> dict[str, tuple[Tensor, Scheme]]:
+    """Each float layer whose activations need data: its weight as [in, out], and its scheme."""
+    layers = {}
+    for name, scheme in schemes.items():
+        layer: Any = model.get_submodule(name)
+        if scheme and needs_data(scheme) and not isinstance(layer, Holder):
+            layers[name] = layer.weight.T if is_transposed(layer) else layer.weight, scheme
+    return layers
 
 
 def kind_of(module: nn.Module) -> str | None:

@@ -24,7 +24,7 @@ from jquant.ops.decode import dequantize
 from jquant.progress import Progress
 from jquant.quantizer.inputs import Inputs
 from jquant.quantizer.tree import quantize_layer
-from jquant.scheme import FOREIGN_METHODS, Scheme
+from jquant.scheme import FOREIGN_METHODS, Scheme, needs_data
 
 
 class _Matrix(NamedTuple):
@@ -33,10 +33,6 @@ class _Matrix(NamedTuple):
     weight: Weight
     member: int
     scheme: Scheme
-
-    @property
-    def needs_data(self) -> bool:
-        return self.scheme.activations is not None and self.scheme.activations.needs_data
 
     def read(self) -> jax.Array:
         return self.weight.matrix(self.member)
@@ -95,7 +91,7 @@ def _fit(
     first, floats = products[0], [matrix.read() for matrix in siblings]
     with naming(siblings[0].weight.name):
         _check_finite(rows := streams.ideal.rows(first))
-        if any(matrix.needs_data for matrix in siblings):
+        if any(needs_data(matrix.scheme) for matrix in siblings):
             rows += streams.ideal.rows_of_reuses(products)
         parts = fit_inputs(rows, floats, [matrix.scheme for matrix in siblings], first.after_norm)
     shared: dict[Any, Moments] = {}
@@ -130,7 +126,7 @@ def _report_missed(matrices: Sequence[_Matrix]) -> None:
         "or shard_map"
     )
     for matrix in matrices:
-        if matrix.needs_data:
+        if needs_data(matrix.scheme):
             with naming(matrix.weight.name):
                 raise unobserved(cause)
     names = dict.fromkeys(each.weight.name for each in matrices if each.weight.kind == "linear")
