@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
 import jquant
-from jquant.checkpoint.reader import CONFIG, companions
+from jquant.checkpoint.reader import CONFIG, companions, stored_cache
 from jquant.checkpoint.writer import check_destination, write_checkpoint
 from jquant.config.config import as_config
 from jquant.textfiles import read_json
@@ -95,11 +95,14 @@ def _from_variables(source: Source) -> nn.Module:
             f"{source.path} holds Flax variables, and no {_TORCH_CONFIG} to say of which torch "
             "model. Build that model in Python, and call torch_bridge.from_flax."
         )
-    model_class, config = architecture(file, read_json(file))
+    model_class, config = architecture(file, fields := read_json(file))
     with no_init_weights():
         model = model_class(config).to(source.widest_dtype())
     model.tie_weights()
-    return from_flax(jquant.load(source.path), model)
+    from_flax(jquant.load(source.path), model)
+    if (cache := stored_cache(fields.get("quantization_config") or {})) is not None:
+        convert(model, {}, cache)
+    return model
 
 
 def _skeleton(source: Source) -> nn.Module:

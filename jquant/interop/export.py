@@ -24,11 +24,12 @@ def load_source(source: str, quant: str | None) -> tuple[dict[str, Tensor], dict
 
     lm = load_model(source, quant, np.float32)
     tensors = dict(weights.state_dict(lm._model, lm.params))
-    _refuse_rounding(tensors, lm._decoder.settings.kv_cache)
+    refuse_rounding(tensors, lm._decoder.settings.kv_cache)
     return tensors, dict(lm._files)
 
 
-def _refuse_rounding(tensors: Mapping[str, Tensor], cache: CacheRounding | None) -> None:
+def refuse_rounding(tensors: Mapping[str, Tensor], cache: CacheRounding | None = None) -> None:
+    """Smoothed or rotated codes, without their inputs part, would be another weight."""
     found = [f"the KV cache is in {cache}"] if cache else []
     for name, tensor in tensors.items():
         if isinstance(tensor, PlainTensor) and (

@@ -54,7 +54,7 @@ def assert_same_codes(got, want, unrounded):
 @pytest.mark.parametrize("kind", CACHES)
 def test_logits_and_size(tiny, kind, tmp_path):
     folder, model = tiny
-    want = model(torch.tensor(IDS), past_key_values=ReferenceCache(kind)).logits.numpy()
+    want = model(torch.tensor(IDS), cache=ReferenceCache(kind)).logits.numpy()
     unrounded = model(torch.tensor(IDS)).logits.numpy()
     jquant.load_model(folder, {"kv_cache": CACHES[kind]}).save(tmp_path)
     lm = jquant.load_model(tmp_path, implementation="xla" if kind == "fp8" else "auto")

@@ -100,3 +100,19 @@ def test_the_cache_holds_bytes(format, tmp_path):
     assert (keys.dtype, keys.shape[-1]) == (torch.uint8, 16 + 4)
     model.config.use_cache = False
     assert output.sequences[0, -4:].tolist() == greedy(model, IDS[0], 4)
+
+
+@pytest.mark.parametrize(
+    "config", [config_of({"hadamard": 16}), config_of(None) | {"kv_cache": "int8"}]
+)
+def test_conversions_keep_it_all_or_refuse(config, run, tmp_path):
+    model = save_tiny(tmp_path / "float", num_hidden_layers=1)
+    want = logits(torch_bridge.quantize_model(model, config))
+    model.save_pretrained(packed := tmp_path / "packed")
+    assert run("convert", packed, tmp_path / "flax", "--to", "flax")[0] == 0
+    assert run("convert", tmp_path / "flax", tmp_path / "back")[0] == 0
+    back = torch_bridge.load_model(tmp_path / "back", precision="exact")
+    np.testing.assert_array_equal(logits(back), want)
+    for target in "compressed-tensors", "gguf":
+        code, _, err = run("convert", packed, tmp_path / target, "--to", target)
+        assert (code, "holds weights only" in err, (tmp_path / target).exists()) == (1, True, False)

@@ -16,7 +16,15 @@ from jquant.checkpoint import atomic, bitstream, shards
 from jquant.checkpoint.plain import PlainTensor, Tensor
 from jquant.checkpoint.reader import CONFIG, Checkpoint
 from jquant.errors import naming
-from jquant.interop.export import cannot_hold, check_vacant, fits, float_config, load_source, spread
+from jquant.interop.export import (
+    cannot_hold,
+    check_vacant,
+    fits,
+    float_config,
+    load_source,
+    refuse_rounding,
+    spread,
+)
 from jquant.interop.hf.compressed import LAYOUTS, is_table
 from jquant.interop.hf.floats import E4M3
 from jquant.models.hub import weights_path
@@ -36,6 +44,7 @@ def export(source: str, out: Path, quant: str | None) -> None:
         write(out, *load_source(source, quant))
         return
     checkpoint = Checkpoint(weights_path(source))
+    refuse_rounding({}, checkpoint.kv_cache)
     write(out, checkpoint, checkpoint.files())
 
 
@@ -49,6 +58,7 @@ def write(out: Path, tensors: Mapping[str, Tensor], files: Mapping[str, bytes]) 
         if not isinstance(tensor, PlainTensor):
             ignored.update([layer] * (tensor.ndim == 2))
             return {name: _narrowed(tensor)}
+        refuse_rounding({name: tensor})
         if is_table(layer):
             return {name: _decoded(layer, tensor)}
         with naming(name):
