@@ -26,13 +26,23 @@ def errors_by_layer(
 
     It is the median over the tokens, as a few tokens' outputs dwarf the rest.
     """
+    if _kernel_shapes(reference) != _kernel_shapes(lm):
+        raise ValueError(
+            "Models whose layers differ cannot be compared layer by layer. Give a quantized copy "
+            "of the same model."
+        )
     pairs = zip(_outputs(reference, ids), _outputs(lm, ids), strict=True)
     return {name: float(_error(ours, theirs)) for (name, theirs), (_, ours) in pairs}
 
 
-def _outputs(lm: LanguageModel, ids: np.ndarray) -> Iterator[tuple[str, jax.Array]]:
+def _kernel_shapes(lm: LanguageModel) -> dict[tuple[str, ...], tuple[int, ...]]:
+    """Of the blocks' linear layers."""
     flat = traverse_util.flatten_dict(lm.params)
-    keys = [path for path in flat if path[-1] == "kernel" and len(path) > 2]
+    return {path: w.shape for path, w in flat.items() if path[-1] == "kernel" and len(path) > 2}
+
+
+def _outputs(lm: LanguageModel, ids: np.ndarray) -> Iterator[tuple[str, jax.Array]]:
+    flat, keys = traverse_util.flatten_dict(lm.params), list(_kernel_shapes(lm))
     weights = [_weight(canonical(trees.layer_name(path)), flat[path]) for path in keys]
 
     def model(arrays: list, ids: jax.Array) -> jax.Array:

@@ -35,7 +35,8 @@ def draw(results: Sequence[Mapping[str, Any]], path: Path) -> None:
     labels = [printable(names[tick]) for tick in ticks]
     depth.set_xticks(ticks, labels, rotation=30, ha="right", fontsize=7, parse_math=False)
     depth.set(ylabel="relative error of the layer's output", ylim=0)
-    legend = size.legend(size.lines, [line.get_label() for line in size.lines], frameon=False)
+    labels = [str(line.get_label()) for line in size.lines]
+    legend = figure.legend(size.lines, labels, loc="outside upper left", ncols=3, frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)
     figure.savefig(path)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import jquant
+from jquant.bench.layers import errors_by_layer
 from jquant.calibration import budget, texts
 from jquant.calibration.program import Weight
 from jquant.calibration.sensitivity import predicted_costs
@@ -142,6 +143,12 @@ def test_bad_corpora_are_refused(tiny, config, corpus, message):
 def test_a_short_text_is_used_with_a_warning():
     with pytest.warns(UserWarning, match="only 100 tokens"):
         assert texts.spread(texts.windows_of(np.arange(100), 512), 32).shape == (1, 100)
+
+
+def test_another_model_is_not_compared_by_layer(tiny, tmp_path):
+    save_tiny(tmp_path, num_hidden_layers=1)
+    with pytest.raises(ValueError, match="layers differ"):
+        errors_by_layer(jquant.load_model(tiny[0]), jquant.load_model(tmp_path), WINDOWS[0])
 
 
 def test_eval_refuses_to_calibrate_on_its_own_text(tiny, run):
