@@ -6,17 +6,17 @@ import logging
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from jquant.activations import NO_CACHE, CacheRounding, check_blocks
 from jquant.config.assign import Layer, assign
 from jquant.config.config import ConfigLike, QuantConfig, as_config, rule_for
 from jquant.errors import naming
-from jquant.scheme import Scheme, needs_data
+from jquant.scheme import Scheme
 from torch_bridge.cache import attention_layers, round_cache
 from torch_bridge.holder import Holder, check_fit, is_packed_as, quantize
 from torch_bridge.layers import QuantEmbedding, QuantLinear, refuse_float_only
@@ -58,45 +58,11 @@ def quantize_model(
     if calibrate is None:
         convert(module, schemes, cache)
     else:
-        _calibrate(module, schemes, cache, _batches(calibrate))
+        from torch_bridge.observe import convert_calibrated  # It imports JAX.
+
+        convert_calibrated(module, schemes, cache, calibrate)
     set_options(module, *options)
     return module
-
-
-def _batches(calibrate: Any) -> Sequence[Any]:
-    lone = isinstance(calibrate, Tensor | Mapping | str) or not isinstance(calibrate, Iterable)
-    if lone or not (batches := list(calibrate)):
-        raise ValueError(f"calibrate must list one or more batches, not be {calibrate!r:.80}.")
-    return batches
-
-
-def _calibrate(
-    model: nn.Module, schemes: Schemes, cache: CacheRounding | None, batches: Sequence[Any]
-) -> None:
-    """As in JAX, inputs are measured in the float model, and the cache in the converted one."""
-    from torch_bridge.observe import observe_cache, observe_inputs
-
-    layers, unmeasured = _to_observe(model, schemes), cache if cache and cache.needs_data else None
-    if not (layers or unmeasured):
-        raise ValueError(
-            "calibrate= would have no effect: in torch it fits only static scales, shift and "
-            "smooth. To calibrate weights, use 'jquant quantize --calibrate', and load the result."
-        )
-    # Even with no layer to observe, this run shows a bad batch before any weight is lost.
-    inputs = observe_inputs(model, layers, batches)
-    convert(model, schemes, None if unmeasured else cache, inputs)
-    if unmeasured:
-        convert(model, {}, observe_cache(model, unmeasured, batches))
-
-
-def _to_observe(model: nn.Module, schemes: Schemes) -> dict[str, tuple[Tensor, Scheme]]:
-    """Each float layer whose activations need data: its weight as [in, out], and its scheme."""
-    layers = {}
-    for name, scheme in schemes.items():
-        layer: Any = model.get_submodule(name)
-        if scheme and needs_data(scheme) and not isinstance(layer, Holder):
-            layers[name] = layer.weight.T if is_transposed(layer) else layer.weight, scheme
-    return layers
 
 
 def kind_of(module: nn.Module) -> str | None:

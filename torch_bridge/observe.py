@@ -11,15 +11,45 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from jquant.activations import CacheRounding, unobserved
-from jquant.calibration.observers import fit_inputs
+from jquant.calibration.observers import fit_inputs, listed_batches
 from jquant.errors import naming
 from jquant.quantizer.inputs import Inputs
-from jquant.scheme import Scheme
+from jquant.scheme import Scheme, needs_data
 from torch_bridge.cache import attention_layers
 from torch_bridge.exchange import to_jax
+from torch_bridge.holder import Holder
+from torch_bridge.model import Schemes, convert, is_transposed
 
 
-def observe_inputs(
+def convert_calibrated(
+    model: nn.Module, schemes: Schemes, cache: CacheRounding | None, calibrate: Any
+) -> None:
+    """As in JAX, inputs are measured in the float model, and the cache in the converted one."""
+    batches = listed_batches(calibrate)
+    layers, unmeasured = _to_observe(model, schemes), cache if cache and cache.needs_data else None
+    if not (layers or unmeasured):
+        raise ValueError(
+            "calibrate= would have no effect: in torch it fits only static scales, shift and "
+            "smooth. To calibrate weights, use 'jquant quantize --calibrate', and load the result."
+        )
+    # Even with no layer to observe, this run shows a bad batch before any weight is lost.
+    inputs = _observe_inputs(model, layers, batches)
+    convert(model, schemes, None if unmeasured else cache, inputs)
+    if unmeasured:
+        convert(model, {}, _observe_cache(model, unmeasured, batches))
+
+
+def _to_observe(model: nn.Module, schemes: Schemes) -> dict[str, tuple[Tensor, Scheme]]:
+    """Each float layer whose activations need data: its weight as [in, out], and its scheme."""
+    layers = {}
+    for name, scheme in schemes.items():
+        layer: Any = model.get_submodule(name)
+        if scheme and needs_data(scheme) and not isinstance(layer, Holder):
+            layers[name] = layer.weight.T if is_transposed(layer) else layer.weight, scheme
+    return layers
+
+
+def _observe_inputs(
     model: nn.Module, layers: Mapping[str, tuple[Tensor, Scheme]], batches: Sequence[Any]
 ) -> dict[str, Inputs | None]:
     """The inputs part of each layer, given its weight as [in, out] and its scheme."""
@@ -48,7 +78,7 @@ def observe_inputs(
     return fitted
 
 
-def observe_cache(model: nn.Module, cache: CacheRounding, batches: Sequence[Any]) -> CacheRounding:
+def _observe_cache(model: nn.Module, cache: CacheRounding, batches: Sequence[Any]) -> CacheRounding:
     """The rounding, with the largest key and value of each head."""
     spy = _CacheSpy()
     with contextlib.ExitStack() as hooks:

@@ -1,7 +1,8 @@
 """Fits shifts, smoothing and static peaks to a layer's sample inputs, as PaddleSlim does."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,19 @@ from jquant.quantizer.inputs import Inputs
 from jquant.scheme import Scheme
 
 _LEAST_DIVISOR = 1e-5
+
+
+def listed_batches(batches: Any) -> list[Any]:
+    """What either framework's `calibrate=` was given, checked."""
+    lone = hasattr(batches, "shape") or isinstance(batches, str | Mapping)
+    if lone or not isinstance(batches, Iterable):
+        raise ValueError(
+            f"calibrate= takes a list of batches, not {type(batches).__name__}. A batch is the "
+            "model's argument, or a tuple of its arguments."
+        )
+    if not (listed := list(batches)):
+        raise ValueError("calibrate= holds no batch. Give some of the model's real inputs.")
+    return listed
 
 
 def fit_inputs(

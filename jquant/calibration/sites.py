@@ -1,6 +1,6 @@
 """Calibrates the weights that a framework found in a model."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jquant.array import QuantArray, is_packed
 from jquant.calibration.fitting import calibrate
+from jquant.calibration.observers import listed_batches
 from jquant.calibration.program import Weight
 from jquant.config.config import ConfigLike, as_config
 from jquant.progress import showing_progress
@@ -30,7 +31,8 @@ def calibrate_sites(
         raise ValueError("Calibration needs a config to quantize by, such as 'nf4'.")
     todo = [pair for pair in schemes_of(sites, as_config(config)) if not is_packed(pair[0].weight)]
     identities = [site.identity for site, _ in todo]
-    listed = _listed(batches)
+    listed = [batch if type(batch) is tuple else (batch,) for batch in listed_batches(batches)]
+    _refuse_explicit_axes([listed, [site.weight for site, _ in todo]])
     fixed = _fixed_arguments(listed)
     listed = [tuple(None if i in fixed else arg for i, arg in enumerate(each)) for each in listed]
     _check_shapes(listed)
@@ -54,20 +56,13 @@ def _weight(site: Site) -> Weight:
     return Weight(site.name, site.kind, like, lambda: site.weight, site.view, site.stack)
 
 
-def _listed(batches: Iterable[Any]) -> list[tuple]:
-    if (
-        hasattr(batches, "shape")
-        or isinstance(batches, str | Mapping)
-        or not isinstance(batches, Iterable)
-    ):
-        raise ValueError(
-            f"calibrate= takes a list of batches, not {type(batches).__name__}. A batch is the "
-            "model's argument, or a tuple of its arguments."
-        )
-    listed = [batch if type(batch) is tuple else (batch,) for batch in batches]
-    if not listed:
-        raise ValueError("calibrate= holds no batch. Give some of the model's real inputs.")
-    return listed
+def _refuse_explicit_axes(arrays: Any) -> None:
+    for array in jax.tree.leaves(arrays):
+        if isinstance(array, jax.Array) and any(spec := jax.typeof(array).sharding.spec):
+            raise ValueError(
+                f"Calibration cannot follow an array that is split along Explicit mesh axes, as "
+                f"{spec} is. Use Auto axes, or calibrate first and shard the result."
+            )
 
 
 def _fixed_arguments(batches: Sequence[tuple]) -> dict[int, Any]:

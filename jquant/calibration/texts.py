@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jquant.models.language_model import LanguageModel
+from jquant.models.language_model import LanguageModel, checked_ids
 from jquant.models.text import Text
 from jquant.textfiles import read_text
 
@@ -35,12 +35,7 @@ def checked_windows(corpus: Any, vocabulary: int, context: int) -> np.ndarray:
             f"Cannot calibrate on {corpus!r:.80}. Give 'self', a text file, a list of strings, or "
             f"token ids [windows, length], with a length of up to {context}."
         )
-    if (outside := ids[(ids < 0) | (ids >= vocabulary)]).size:
-        raise ValueError(
-            f"The token id {outside[0]} is outside the model's vocabulary, 0 to {vocabulary - 1}. "
-            "Use the model's own tokenizer."
-        )
-    return ids.astype(np.int32)
+    return checked_ids(ids, vocabulary)
 
 
 def tokens_of(corpus: Corpus, text: Text) -> np.ndarray:

@@ -15,7 +15,7 @@ from jquant import contraction, trees
 from jquant.array import QuantArray, is_packed
 from jquant.config.config import ConfigLike
 from jquant.linen.intercept import interceptor
-from jquant.linen.survey import Use, bare, flat_params, survey
+from jquant.linen.survey import Use, bare, flat_params, survey, trial_options
 from jquant.linen.weight import Plan, Weight
 from jquant.ops.matmul import Precision, check_options
 from jquant.quantizer.tree import Packer, Site, pack_sites, packed_axis_names, site_of
@@ -83,7 +83,7 @@ def quantize_model(
 def _runner(
     module: nn.Module, variables: Mapping[str, Any], sites: Mapping[Any, Site], kwargs: Any
 ) -> Callable[..., Any]:
-    options = {"rngs": jax.random.key(0), "mutable": nn.DenyList("params"), **kwargs}
+    options = trial_options(kwargs)
 
     def run(arrays: Mapping[Any, jax.Array], batch: tuple) -> Any:
         given = {path: arrays[s.identity] for path, s in sites.items() if s.identity in arrays}

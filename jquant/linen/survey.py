@@ -102,12 +102,16 @@ def survey(
             for (path, use), value in zip(uses.items(), values, strict=True)
         }
         probed = {**variables, "params": traverse_util.unflatten_dict(params | probes)}
-        options = {"rngs": jax.random.key(0), "mutable": nn.DenyList("params"), **kwargs}
         with nn.intercept_methods(interceptor):
-            module.apply(probed, *_concrete(args), **options)
+            module.apply(probed, *_concrete(args), **trial_options(kwargs))
 
     jax.eval_shape(run, [use.like for use in uses.values()])
     return uses
+
+
+def trial_options(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Keywords with which any model's `apply` runs, whatever state or randomness it needs."""
+    return {"rngs": jax.random.key(0), "mutable": nn.DenyList("params"), **kwargs}
 
 
 def _declared(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> dict[trees.Keys, Any]:

@@ -181,14 +181,7 @@ class LanguageModel:
         return hosts.watched(runs)
 
     def _checked_ids(self, ids: np.ndarray) -> np.ndarray:
-        if ids.size and not np.issubdtype(ids.dtype, np.integer):
-            raise ValueError(f"Token ids must be integers, not {ids.dtype}.")
-        if (outside := ids[(ids < 0) | (ids >= self._model.vocabulary)]).size:
-            raise ValueError(
-                f"The token id {outside[0]} is outside the model's vocabulary, 0 to "
-                f"{self._model.vocabulary - 1}. Use the model's own tokenizer."
-            )
-        return ids.astype(np.int32)
+        return checked_ids(ids, self._model.vocabulary)
 
     def _check_length(self, length: int, new: int = 0) -> None:
         if length + new > self._model.context:
@@ -197,6 +190,17 @@ class LanguageModel:
                 f"the model's context of {self._model.context}. Shorten it"
                 f"{', or ask for fewer new tokens' if new else ''}."
             )
+
+
+def checked_ids(ids: np.ndarray, vocabulary: int) -> np.ndarray:
+    if ids.size and not np.issubdtype(ids.dtype, np.integer):
+        raise ValueError(f"Token ids must be integers, not {ids.dtype}.")
+    if (outside := ids[(ids < 0) | (ids >= vocabulary)]).size:
+        raise ValueError(
+            f"The token id {outside[0]} is outside the model's vocabulary, 0 to {vocabulary - 1}. "
+            "Use the model's own tokenizer."
+        )
+    return ids.astype(np.int32)
 
 
 def saved_files(

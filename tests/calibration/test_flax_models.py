@@ -84,6 +84,13 @@ def test_a_layer_that_cannot_be_followed_is_rounded_with_a_warning():
         jquant.nnx.quantize_model(Branching(), STATIC, calibrate=BATCHES)
 
 
+def test_explicit_mesh_axes_are_refused():
+    mesh = jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Explicit,))
+    batch = jax.device_put(HELD_OUT, jax.NamedSharding(mesh, jax.P("data")))
+    with pytest.raises(ValueError, match="Explicit mesh axes"):
+        jquant.nnx.quantize_model(mlp(), "int3", calibrate=[batch])
+
+
 @pytest.mark.parametrize(
     ("batches", "message"),
     [

@@ -52,7 +52,7 @@ def test_refusals():
         quantized("avg", calibrate=None)
     with pytest.raises(ValueError, match="no effect"):
         quantized("token", calibrate=[torch.tensor(X)])
-    with pytest.raises(ValueError, match="one or more batches"):
+    with pytest.raises(ValueError, match="a list of batches"):
         quantized("avg", calibrate=torch.tensor(X))
     with pytest.raises(ValueError, match="0: its inputs cannot be measured"):
         quantized("avg", calibrate=[torch.tensor(X[:0])])
