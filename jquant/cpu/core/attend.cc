@@ -12,8 +12,11 @@
 namespace jquant {
 namespace {
 
-// Tokens handled at a time, which bounds the partial results.
-constexpr int64_t kTokens = 64;
+// Tokens that a thread takes at a time. With too few for that, the threads share their pieces.
+int64_t tokens_at_once(int64_t tokens) {
+  const int64_t share = tokens / (4 * thread_count());
+  return share ? smaller(share, 8) : tokens;
+}
 
 const char* check(const jq_attention& a) {
   for (int64_t size : {a.batch, a.tokens, a.heads, a.kv_heads, a.length, a.depth}) {
@@ -113,9 +116,8 @@ void attend(const jq_attention& a, Range tokens) {
 const char* jq_attend(const jq_attention* attention) try {
   if (const char* error = jquant::check(*attention)) return error;
   const int64_t tokens = attention->batch * attention->tokens;
-  for (int64_t first = 0; first < tokens; first += jquant::kTokens) {
-    jquant::attend(*attention, {first, std::min(first + jquant::kTokens, tokens)});
-  }
+  jquant::for_each_range(tokens, jquant::tokens_at_once(tokens),
+                         [&](jquant::Range range) { jquant::attend(*attention, range); });
   return nullptr;
 } catch (const std::bad_alloc&) {
   return "out of memory";

@@ -199,6 +199,14 @@ class Job {
   int64_t steps_ = 0;
 };
 
+// With enough rows, each thread rounds and multiplies its own. Otherwise they share the outputs.
+int64_t rows_at_once(int64_t rows, const jq_spec& spec, bool fast) {
+  constexpr int64_t kMost = kTileSums / kTileStep;
+  const bool rounded = fast && active_kernels().round_rows && spec.kind != JQ_FLOAT;
+  if (!rounded || rows < thread_count() * kMost / 2) return rows;
+  return round_up(ceil_div(rows, round_up(ceil_div(rows, kMost), thread_count())), kRowStep);
+}
+
 }  // namespace
 }  // namespace jquant
 
@@ -209,12 +217,16 @@ const char* jq_matmul(jq_buffer x, int64_t stack, int64_t rows, const jq_product
     if (const char* error = jquant::check(x, stack, rows, products[i])) return error;
   }
   const int64_t inputs = products[0].spec->inputs;
+  const int64_t step = jquant::rows_at_once(rows, *products[0].spec, fast);
   for (int64_t index = 0; index < stack; ++index) {
-    jquant::Job job(static_cast<const float*>(x.data) + index * rows * inputs, rows, inputs, fast);
-    for (const jq_product* product = products; product < products + count; ++product) {
-      job.add(jquant::member(*product, index), product->y + index * rows * product->spec->outputs);
-    }
-    job.run();
+    jquant::for_each_range(rows, step, [&](jquant::Range band) {
+      const int64_t first = index * rows + band.begin, height = band.end - band.begin;
+      jquant::Job job(static_cast<const float*>(x.data) + first * inputs, height, inputs, fast);
+      for (const jq_product* product = products; product < products + count; ++product) {
+        job.add(jquant::member(*product, index), product->y + first * product->spec->outputs);
+      }
+      job.run();
+    });
   }
   return nullptr;
 } catch (const std::bad_alloc&) {

@@ -21,6 +21,13 @@ constexpr auto kSpinTime = std::chrono::microseconds(500);
 std::atomic<int> wanted_threads{1};
 thread_local jq_team borrowed_team = nullptr;
 thread_local int borrowed_threads = 1;
+thread_local bool in_task = false;
+
+void run_one(void (*task)(const void*, int64_t), const void* context, int64_t index) {
+  in_task = true;
+  task(context, index);
+  in_task = false;
+}
 
 // Spins until `ready`, for a microsecond or two; then lets any waiting thread have the core.
 template <class Ready>
@@ -76,7 +83,7 @@ class Pool {
     for (int64_t left = unclaimed_; left > 0;) {
       if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
       on_claim();
-      task_(context_, count_ - left);
+      run_one(task_, context_, count_ - left);
       --unfinished_;
       left = unclaimed_;
     }
@@ -129,19 +136,24 @@ Pool& pool() {
 void run_borrowed(int64_t count, void (*task)(const void*, int64_t), const void* context) {
   std::atomic<int64_t> next{0};
   auto work = [&] {
-    for (int64_t i = next++; i < count; i = next++) task(context, i);
+    for (int64_t i = next++; i < count; i = next++) run_one(task, context, i);
   };
   borrowed_team([](void* f) { (*static_cast<decltype(work)*>(f))(); }, &work, borrowed_threads, 0);
 }
 
 }  // namespace
 
-int thread_count() { return borrowed_team ? borrowed_threads : wanted_threads.load(); }
+int thread_count() {
+  if (in_task) return 1;
+  return borrowed_team ? borrowed_threads : wanted_threads.load();
+}
 
 void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context,
                const Reads& reads) {
-  if (count > 1 && borrowed_team) return run_borrowed(count, task, context);
-  if (count > 1 && thread_count() > 1 && pool().try_run(count, task, context, reads)) return;
+  if (count > 1 && thread_count() > 1) {
+    if (borrowed_team) return run_borrowed(count, task, context);
+    if (pool().try_run(count, task, context, reads)) return;
+  }
   for (int64_t i = 0; i < count; ++i) task(context, i);
 }
 

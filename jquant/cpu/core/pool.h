@@ -1,12 +1,15 @@
 // The threads that share a product.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
+#include <new>
 
 #include "forecast.h"
 
 namespace jquant {
 
+// Inside a task it is 1.
 int thread_count();
 
 // Runs `task(context, i)` for each i below `count`, and returns when all are done. The caller
@@ -19,6 +22,21 @@ template <class Task>
 void parallel_for(int64_t count, const Task& task, const Reads& reads = {}) {
   auto call = [](const void* f, int64_t i) { (*static_cast<const Task*>(f))(i); };
   run_tasks(count, call, &task, reads);
+}
+
+// Gives each thread whole ranges of up to `step` items. What a task allocates then never passes
+// between cores, and any parallel_for inside it runs in place.
+template <class Task>
+void for_each_range(int64_t count, int64_t step, const Task& task) {
+  std::atomic<bool> exhausted{false};
+  parallel_for(ceil_div(count, step), [&](int64_t i) {
+    try {
+      task(Range{i * step, smaller(i * step + step, count)});
+    } catch (const std::bad_alloc&) {
+      exhausted = true;
+    }
+  });
+  if (exhausted) throw std::bad_alloc();
 }
 
 }  // namespace jquant

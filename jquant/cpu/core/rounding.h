@@ -63,15 +63,18 @@ JQ_INLINE void round_blocks(const float* x, int64_t count, Rounding how, Rounded
   const F32 per_step = peaks > 1e-36f ? 127 / peaks : F32{};
 
   uint8_t bytes[kLanes][kBlock];
-  F32 sums[2][kLanes] = {};
+  F32 sums[2][kLanes];
   for (int block = 0; block < kLanes; ++block) {
+    F32 halves[2] = {};
     JQ_UNROLL
     for (int i = 0; i < kBlock; i += kLanes) {
       const F32 shifted = load<F32>(blocks[block] + i) * per_step[block] + kRounder;
-      const U8 low_bytes = __builtin_convertvector((U32)shifted, U8);
+      // In one step, GCC narrows lane by lane.
+      const U8 low_bytes = __builtin_convertvector(__builtin_convertvector((U32)shifted, U16), U8);
       memcpy(&bytes[block][i], &low_bytes, sizeof low_bytes);
-      sums[i / kHalf][block] += shifted - kRounder;
+      halves[i / kHalf] += shifted - kRounder;
     }
+    sums[0][block] = halves[0], sums[1][block] = halves[1];
   }
   F32 totals[2] = {sum_each(sums[0]), sum_each(sums[1])};
   if (!how.by_halves) totals[0] += totals[1];
