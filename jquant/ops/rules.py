@@ -88,11 +88,20 @@ def _in_turn(function: Callable[[Any], Any], codes: jax.Array, like: Any) -> Cal
     On a CPU, XLA drops a checkpoint's barrier, and would decode every layer's weight at the start.
     """
     always = lax.platform_dependent(
-        cpu=lambda: codes[..., :1, :1].sum() | 1 != 0, default=lambda: jnp.bool_(True)
+        cpu=lambda: _opaque_true(codes), default=lambda: jnp.bool_(True)
     )
     return functools.partial(
         lax.cond, always, function, lambda _: jax.tree.map(jnp.zeros_like, like)
     )
+
+
+@jax.custom_batching.custom_vmap
+def _opaque_true(codes: jax.Array) -> jax.Array:
+    return codes[..., :1, :1].sum() | 1 != 0
+
+
+# A mapped condition would turn the branch into a select, which has no transpose here.
+_opaque_true.def_vmap(lambda size, mapped, codes: (_opaque_true(codes), False))
 
 
 def _definition(x: jax.Array, weights: Weights) -> list[jax.Array]:

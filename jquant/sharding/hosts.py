@@ -21,7 +21,8 @@ def from_first(value: Any) -> Any:
         return multihost_utils.broadcast_one_to_all(value)
 
 
-def watched(results: Iterator[Any]) -> Iterator[Any]:
+def watched(source: Iterable[Any]) -> Iterator[Any]:
+    results = iter(source)
     while True:
         with _noticing_loss():
             result = next(results, None)
