@@ -35,10 +35,9 @@ bench: $(VENV)/group-bench
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/plot.py build/benchmarks build/benchmarks/speed.png
 
-# Installs a source archive in a clean environment outside the checkout, with no torch, and uses it.
-# With CXX=false there is no compiler either.
+# Uses a source archive outside the checkout, in a clean environment with no torch and no compiler.
 test-install:
-	tests/install.sh $(PYTHON)
+	CXX=false tests/install.sh $(PYTHON)
 
 # The C++ core by itself. test-arm needs g++-aarch64-linux-gnu and qemu-user.
 test-core: test-sanitizers test-arm
