@@ -42,7 +42,7 @@ LLAMA_3_8B = dict(
     num_key_value_heads=8,
     max_position_embeddings=8192,
 )
-TINY_MODEL = dict(vocab_size=64, hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+TINY_MODEL = dict(vocab_size=64, hidden_size=128, intermediate_size=64, num_hidden_layers=1)
 
 
 def compare(card, options):

@@ -37,7 +37,8 @@ def shaped(name, inputs, outputs, dtype):
         for name, part in parts(q).items()
         if name != "codes"
     }
-    return dataclasses.replace(q, codes=codes, **grids)
+    spec = q.spec._replace(size=(inputs, outputs))
+    return dataclasses.replace(q, spec=spec, codes=codes, **grids)
 
 
 def with_every_code(name, inputs, outputs):

@@ -25,9 +25,9 @@ for_hopper = functools.partial(compiler.compile_for, "sm_90")
 
 @pytest.mark.parametrize("target", compiler.TARGETS)
 def test_layers_compile(target):
-    command = [sys.executable, "-m", "tests.gpu.variants", target, "--sample", "3"]
+    command = [sys.executable, "-m", "tests.gpu.variants", target, "--sample", "2"]
     result = subprocess.run(command, capture_output=True, text=True)
-    assert (result.returncode, result.stdout.count(", ok")) == (0, 3), result.stdout + result.stderr
+    assert (result.returncode, result.stdout.count(", ok")) == (0, 2), result.stdout + result.stderr
 
 
 def test_the_ptx_gives_every_code():

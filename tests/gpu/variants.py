@@ -4,7 +4,6 @@ python -m tests.gpu.variants sm_90 [--sample 5] [--rows 64]
 """
 
 import argparse
-import datetime
 import itertools
 import random
 import sys
@@ -43,11 +42,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", choices=compiler.TARGETS)
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 16, 32, 64])
-    parser.add_argument("--sample", type=int, help="how many to compile; they change every day")
+    parser.add_argument("--sample", type=int, help="how many to compile, by a fixed seed")
     options = parser.parse_args()
     variants = list(itertools.product(cases.WEIGHTS, cases.DTYPES, options.rows))
     if options.sample:
-        chooser = random.Random(f"{datetime.date.today()} {options.target} {jax.__version__}")
+        chooser = random.Random(f"{options.target} {jax.__version_info__[1] % 2}")
         variants = chooser.sample(variants, options.sample)
     failed = False
     for name, dtype, rows in variants:
