@@ -93,8 +93,9 @@ def attention(slots: int, heads: int, kv_heads: int, depth: int) -> None:
     runs = {
         "float16": runner(jnp.float16),
         "float32": runner(jnp.float32),
+        "bfloat16": runner(jnp.bfloat16),
         "int8": runner(jnp.int8, "int8"),
-        "fp8": runner(jnp.float8_e4m3fn, "fp8"),
+        "fp8": runner(jnp.uint8, "fp8"),
     }
     compare(f"{slots} slots, {heads} heads on {kv_heads} of {depth}", runs, 60)
 
@@ -103,4 +104,3 @@ if __name__ == "__main__":
     products()
     attention(512, 9, 3, 64)
     attention(4096, 9, 3, 64)
-    attention(4096, 32, 8, 128)

@@ -14,7 +14,8 @@ from jquant.models.architecture import Architecture
 from jquant.ops.rounding import rounded, to_codes
 from jquant.statics import exportable
 
-_CODE_DTYPES = {"int8": jnp.int8, "fp8": jnp.float8_e4m3fn}
+# fp8 is held as its bits, since XLA on a CPU converts a whole fp8 array to update one slot.
+_CODE_DTYPES = {"int8": jnp.int8, "fp8": jnp.uint8}
 
 
 @exportable
@@ -24,7 +25,7 @@ class Rounded:
     """Keys or values in 8 bits.
 
     Attributes:
-        codes: [batch, kv heads, slots, depth]; or None, where they are rounded but not kept.
+        codes: [batch, kv heads, slots, depth], as bytes; or None, if rounded but not kept.
         peaks: Float32 [batch, kv heads, slots, 1]; what the largest code stands for. Static ones
             are there from the start.
     """
@@ -98,14 +99,17 @@ def extend(held: Held, new: jax.Array, start: jax.Array) -> Held:
     peaks = held.peaks[:, :, :1] if how.is_static else jnp.abs(wide).max(-1, keepdims=True)
     if held.codes is None:
         return rounded(wide, peaks, how).astype(new.dtype)
-    codes = write(held.codes, to_codes(wide, peaks, how)[0], start, axis=2)
+    codes = to_codes(wide, peaks, how)[0]
+    codes = codes.astype(jnp.float8_e4m3fn).view(jnp.uint8) if how.format == "fp8" else codes
+    codes = write(held.codes, codes, start, axis=2)
     return Rounded(how, codes, held.peaks if how.is_static else write(held.peaks, peaks, start, 2))
 
 
 def as_floats(held: Held) -> jax.Array:
     if not isinstance(held, Rounded):
         return held
-    return held.codes.astype(jnp.float32) * (held.peaks / held.how.top)
+    codes = held.codes.view(jnp.float8_e4m3fn) if held.how.format == "fp8" else held.codes
+    return codes.astype(jnp.float32) * (held.peaks / held.how.top)
 
 
 def write(stored: jax.Array, new: jax.Array, start: jax.Array, axis: int) -> jax.Array:
