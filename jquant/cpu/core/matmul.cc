@@ -15,6 +15,7 @@ namespace {
 
 // Less work than this, in weights times rows, is not worth another thread.
 constexpr int64_t kLeastWork = 1 << 16;
+constexpr int64_t kRoundedRows = kTileSums / kTileStep;
 
 int64_t code_words(const jq_spec& spec) {
   return ceil_div(spec.inputs, kBlock) * round_up(spec.outputs, kPanel) * spec.bits;
@@ -81,6 +82,12 @@ Weight member(const jq_product& product, int64_t index) {
   return weight;
 }
 
+bool takes_rounded(const jq_spec& spec, bool fast) {
+  return fast && active_kernels().round_rows && spec.kind != JQ_FLOAT;
+}
+
+int64_t tallest_tile(const Activations& x) { return x.rounded ? kRoundedRows : kExactRows; }
+
 // Whether activations rounded for one weight serve the other.
 bool round_alike(const Weight& a, const Weight& b) {
   return a.spec->kind == b.spec->kind && a.spec->bits == b.spec->bits &&
@@ -93,7 +100,7 @@ class Job {
  public:
   Job(const float* x, int64_t rows, int64_t inputs, bool fast)
       : kernels_(active_kernels()),
-        fast_(fast && kernels_.round_rows),
+        fast_(fast),
         exact_{x, rows, round_up(inputs, kBlock), nullptr, 0} {
     if (exact_.stride == inputs) return;
     padded_.resize(rows * exact_.stride);
@@ -104,7 +111,7 @@ class Job {
   }
 
   void add(const Weight& weight, float* y) {
-    Activations x = fast_ && weight.spec->kind != JQ_FLOAT ? rounded_for(weight) : exact_;
+    Activations x = takes_rounded(*weight.spec, fast_) ? rounded_for(weight) : exact_;
     parts_.push_back({weight, x, y, steps_});
     steps_ += ceil_div(weight.spec->outputs, kTileStep);
   }
@@ -113,7 +120,7 @@ class Job {
   // the same order however the work is cut, so results do not depend on the number of threads.
   void run() const {
     const int64_t rows = exact_.rows, threads = thread_count();
-    const int64_t most_rows = parts_[0].x.rounded ? kTileSums / kTileStep : kExactRows;
+    const int64_t most_rows = tallest_tile(parts_[0].x);
     const int64_t bands = ceil_div(rows, most_rows),
                   band = round_up(ceil_div(rows, bands), kRowStep);
     const int64_t work = steps_ * kTileStep * exact_.stride * std::min(rows, band);
@@ -158,7 +165,7 @@ class Job {
     const int64_t end =
         std::min((steps.end - part.first_step) * kTileStep, part.weight.spec->outputs);
     if (begin >= end) return;
-    const int64_t most_rows = part.x.rounded ? kTileSums / kTileStep : kExactRows;
+    const int64_t most_rows = tallest_tile(part.x);
     for (int64_t row = rows.begin; row < rows.end; row += most_rows) {
       const Range band = {row, std::min(row + most_rows, rows.end)};
       const int64_t tiles = ceil_div(end - begin, widest_tile(part.x, band));
@@ -201,10 +208,8 @@ class Job {
 
 // With enough rows, each thread rounds and multiplies its own. Otherwise they share the outputs.
 int64_t rows_at_once(int64_t rows, const jq_spec& spec, bool fast) {
-  constexpr int64_t kMost = kTileSums / kTileStep;
-  const bool rounded = fast && active_kernels().round_rows && spec.kind != JQ_FLOAT;
-  if (!rounded || rows < thread_count() * kMost / 2) return rows;
-  return round_up(ceil_div(rows, round_up(ceil_div(rows, kMost), thread_count())), kRowStep);
+  if (!takes_rounded(spec, fast) || rows < thread_count() * kRoundedRows / 2) return rows;
+  return round_up(ceil_div(rows, round_up(ceil_div(rows, kRoundedRows), thread_count())), kRowStep);
 }
 
 }  // namespace
