@@ -9,14 +9,11 @@ import argparse
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
 import jquant
-from jquant.bench.accuracy import Reference
+from jquant.bench.accuracy import Reference, evaluation_windows
+from jquant.calibration.texts import WINDOW, spread, tokens_of, windows_of
 from jquant.config.config import as_config
-from jquant.textfiles import read_text
-
-WINDOW = 512
 
 
 def w8a8(**activations: Any) -> dict[str, Any]:
@@ -53,13 +50,8 @@ def main() -> None:
     options: dict[str, Any] = dict(dtype=jnp.float32, precision="exact")
     model = jquant.load_model(args.model, **options)
 
-    def windows(file: str) -> np.ndarray:
-        ids = model._text.tokens(read_text(file))
-        return np.reshape(ids[: len(ids) - len(ids) % WINDOW], (-1, WINDOW))
-
-    reference = Reference(model, windows(args.text)[: args.windows])
-    samples = windows(args.calibration)
-    samples = samples[np.linspace(0, len(samples) - 1, args.windows, dtype=int)]
+    reference = Reference(model, evaluation_windows(model, args.text, args.windows, WINDOW))
+    samples = spread(windows_of(tokens_of(args.calibration, model._text), WINDOW), args.windows)
     print(f"{args.model}: perplexity {reference.accuracy.perplexity:.2f}", flush=True)
     for name in args.recipes:
         data = samples if needs_data(RECIPES[name]) else None
