@@ -76,6 +76,12 @@ def choose(implementation: str, q: QuantArray, dtype: jnp.dtype) -> tuple[str, .
                 "implementation='auto' falls back to XLA."
             )
         return (implementation,)
+    if all(backend.platform != default_platform() for backend in BACKENDS.values()):
+        notice_once(
+            f"jquant has no kernel for the platform {default_platform()!r}, so each product "
+            "decodes its whole weight, which takes time and memory. If the float weights fit, "
+            "decode them once with jquant.dequantize. implementation='xla' silences this."
+        )
     reasons = {name: obstacle(name, q, dtype) for name in BACKENDS}
     for name, reason in reasons.items():
         if reason and BACKENDS[name].platform == default_platform():

@@ -1,6 +1,7 @@
 """One test body for each back end that runs here."""
 
 import functools
+import re
 import warnings
 
 import jax
@@ -149,6 +150,20 @@ def test_without_the_core_products_run_in_xla(monkeypatch):
     (q, w), x = random_weight("int4", 48, 20), normal(2, 48)
     with pytest.warns(jquant.FallbackWarning, match="installed without its CPU kernels"):
         assert_close(jquant.matmul(x, q), x @ w)
+
+
+@pytest.mark.parametrize(("implementation", "count"), [("auto", 1), ("xla", 0)])
+def test_a_tpu_says_once_that_it_decodes_whole_weights(monkeypatch, implementation, count):
+    weights = [random_weight(scheme, 48, 20) for scheme in ("int4", "nf4")]
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    with warnings.catch_warnings(record=True) as notices:
+        warnings.simplefilter("always")
+        for q, w in weights:
+            y = jquant.matmul(normal(2, 48), q, implementation=implementation)
+            assert_close(y, normal(2, 48) @ w)
+    assert [notice.category for notice in notices] == [jquant.FallbackWarning] * count
+    for notice in notices:
+        assert re.search("'tpu'.*whole weight.*jquant.dequantize", str(notice.message))
 
 
 @needs_core
