@@ -106,9 +106,20 @@ def _product(
         # A compiler fuses decoding into a sum, where for a matmul it would build the weight.
         y = (x[..., None] * decode(parts, form, torch.float32, None).T).sum(-2)
     else:
+        if implementation == "auto" and not (x.is_cpu or x.is_meta):
+            _notice_decoding(x.device.type)
         bias = None if bias is None else bias.to(x.dtype)
         return torch.nn.functional.linear(x, decode(parts, form, x.dtype, None), bias)
     return (y if bias is None else y + bias).to(x.dtype)
+
+
+def _notice_decoding(device: str) -> None:
+    notice_once(
+        f"jquant has no torch kernel for {device}, so each product decodes its whole weight, which "
+        "takes time and memory. torch.compile avoids that for one row, and torch_bridge.to_flax "
+        "takes the weights to JAX, which has kernels for NVIDIA GPUs. implementation='torch' "
+        "silences this."
+    )
 
 
 def _check_input(x: Tensor, codes: Tensor, form: str) -> None:

@@ -4,11 +4,13 @@ import multiprocessing
 import pickle
 import re
 import sys
+import warnings
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 
 import jquant
@@ -212,6 +214,24 @@ def test_a_weight_that_the_core_cannot_serve():
         assert error(layer(rows(3, 100)), normal(3, 100) @ w + bias) < 2e-6
     with pytest.raises(ValueError, match="multiple of 16"):
         linear("int4-g8", implementation="cpu")[0](rows(3, 100))
+
+
+@pytest.mark.parametrize(
+    ("device", "implementation", "count"),
+    [("cuda", "auto", 1), ("cuda", "torch", 0), ("cuda", "xla", 0), ("meta", "auto", 0)],
+)
+def test_cuda_says_once_that_it_decodes_whole_weights(monkeypatch, device, implementation, count):
+    # A torch without CUDA can multiply fake CUDA tensors, but not slice them or track gradients.
+    monkeypatch.setattr("torch_bridge.ops.decode", lambda *_: torch.ones(32, 64, device=device))
+    with FakeTensorMode(), torch.no_grad(), warnings.catch_warnings(record=True) as notices:
+        warnings.simplefilter("always", jquant.FallbackWarning)
+        for scheme in "int4", "int8":
+            options = dict(scheme=scheme, implementation=implementation, device=device)
+            y = QuantLinear(64, 32, **options)(torch.ones(2, 64, device=device))
+            assert (y.shape, y.device.type) == ((2, 32), device)
+    said = [str(notice.message) for notice in notices if notice.category is jquant.FallbackWarning]
+    assert len(said) == count
+    assert all(re.search("cuda.*whole weight.*torch.compile.*to_flax", text) for text in said)
 
 
 def test_states_that_do_not_fit_name_the_layer():
