@@ -6,8 +6,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from flax import nnx
-
 from jquant import trees
 from jquant.activations import in_words
 from jquant.array import QuantArray, is_packed, parts, with_spec
@@ -53,7 +51,7 @@ def rows(tree_or_model: Any) -> list[Row]:
     if ties is not None:
         # A language model's blocks are numbered as in its checkpoint.
         arrays = [((top, *map(canonical, rest[:1]), *rest[1:]), w) for (top, *rest), w in arrays]
-    if isinstance(tree_or_model, nnx.Module):
+    if trees.is_nnx(tree_or_model):
         ties = _shared_variables(tree_or_model)
     table = rows_of([(name_of(keys), leaf) for keys, leaf in arrays], ties or {})
     decoded = set(map(name_of, _decoded(tree)))
@@ -61,14 +59,18 @@ def rows(tree_or_model: Any) -> list[Row]:
 
 
 def _decoded(tree: Any) -> list[trees.Keys]:
-    if isinstance(tree, nnx.State):
+    if trees.is_nnx(tree, "State"):
+        from flax import nnx
+
         return [keys for keys, leaf in nnx.to_flat_state(tree) if getattr(leaf, NOT_FUSED, False)]
     names = tree.get(NOT_FUSED, ()) if isinstance(tree, Mapping) else ()
     return [tuple(name.split(".")) for name in names]
 
 
-def _shared_variables(model: nnx.Module) -> dict[str, str]:
+def _shared_variables(model: Any) -> dict[str, str]:
     """Each further name of a matrix, with the one under which the model's state lists it."""
+    from flax import nnx
+
     paths = set(nnx.to_flat_state(nnx.state(model)).paths)
     owners = {
         id(node): name_of(path)

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from jquant import limits, trees
 from jquant.array import from_plain, is_packed, to_plain
@@ -47,9 +46,8 @@ def load(path: str | os.PathLike[str], *, like: Any = None, sharding: Any = None
         sharding: As in `jquant.shard`; by default, as the arrays of `like` are split. Each process
             reads only what its own devices hold.
     """
-    if isinstance(like, nnx.Module):
-        definition, state = nnx.split(like)
-        return nnx.merge(definition, load(path, like=state, sharding=sharding))
+    if trees.is_nnx(like):
+        return trees.map_state(lambda state: load(path, like=state, sharding=sharding), like)
     checkpoint = Checkpoint(path)
     sharding = _shardings_of(like) if sharding is None else sharding
     if sharding is None:

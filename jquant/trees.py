@@ -1,10 +1,14 @@
-"""Names for the leaves of a tree of parameters, in linen's and NNX's shapes alike."""
+"""Names for the leaves of a tree of parameters, in linen's and NNX's shapes alike.
 
-from collections.abc import Iterable
+`flax.nnx` reads JAX's private names, so some pairs of their releases cannot import it. Code that
+also serves linen imports it only once `is_nnx` has found one of its objects.
+"""
+
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-from flax import nnx
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
 from jquant.array import is_packed
@@ -13,8 +17,25 @@ from jquant.models.streaming import is_stored
 Keys = tuple[Any, ...]
 
 
+def is_nnx(node: object, kind: str = "Module") -> bool:
+    """Whether it is of that class of `flax.nnx`. Nothing is, until someone has imported NNX."""
+    return isinstance(node, getattr(sys.modules.get("flax.nnx"), kind, ()))
+
+
 def as_tree(tree_or_model: Any) -> Any:
-    return nnx.state(tree_or_model) if isinstance(tree_or_model, nnx.Module) else tree_or_model
+    if not is_nnx(tree_or_model):
+        return tree_or_model
+    from flax import nnx
+
+    return nnx.state(tree_or_model)
+
+
+def map_state(change: Callable[[Any], Any], model: Any, copy: bool = False) -> Any:
+    """A new NNX model, whose state is `change` of this one's."""
+    from flax import nnx
+
+    definition, state = nnx.split(model)
+    return nnx.merge(definition, change(state), copy=copy)
 
 
 def flatten(tree: Any) -> tuple[list[tuple[Keys, Any]], Any]:

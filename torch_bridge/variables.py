@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import torch
-from flax import nnx, traverse_util
+from flax import traverse_util
 from torch import Tensor, nn
 
 from jquant import trees
@@ -56,7 +56,7 @@ def to_flax(
             members[place.leaf][place.member] = place.slot
     values = (_value(members[i]) if i in members else leaf for i, (_, leaf) in enumerate(leaves))
     tree = structure.unflatten(values)
-    return nnx.merge(nnx.graphdef(like), tree) if isinstance(like, nnx.Module) else tree
+    return trees.map_state(lambda _: tree, like) if trees.is_nnx(like) else tree
 
 
 def from_flax(variables: Any, module: Model, *, rename: Rename = None) -> Model:

@@ -6,7 +6,6 @@ from typing import Any
 import flax.linen as nn
 import jax
 import numpy as np
-from flax import nnx
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jquant import trees
@@ -27,9 +26,8 @@ def shard(tree: Any, sharding: Any) -> Any:
             that holds these; a function from an array's dotted name and its shape to one; or a
             `Mesh`, to follow Flax's partitioning annotations and replicate the rest.
     """
-    if isinstance(tree, nnx.Module):
-        definition, state = nnx.split(tree)
-        return nnx.merge(definition, shard(state, sharding))
+    if trees.is_nnx(tree):
+        return trees.map_state(lambda state: shard(state, sharding), tree)
     return map_placed(placed_leaf, tree, sharding)
 
 
@@ -50,7 +48,9 @@ def annotation(box: Any) -> PartitionSpec | None:
         return nn.logical_to_mesh_axes(box.names, box.rules)
     if isinstance(box, nn.Partitioned):
         return PartitionSpec(*box.names)
-    if isinstance(box, nnx.Variable) and box.get_metadata().get("out_sharding"):
+    if trees.is_nnx(box, "Variable") and box.get_metadata().get("out_sharding"):
+        from flax import nnx
+
         return nnx.get_partition_spec(box).get_raw_value()
     return None
 
@@ -99,7 +99,7 @@ def _shardings(tree: Any, sharding: Any) -> list[Any]:
 
 
 def _is_box(node: Any) -> bool:
-    return isinstance(node, nn.Partitioned | nnx.Variable)
+    return isinstance(node, nn.Partitioned) or trees.is_nnx(node, "Variable")
 
 
 def _named(sharding: Any) -> NamedSharding | None:

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
+from jquant import trees
 from jquant.activations import Activations
 from jquant.array import QuantArray, input_parts, is_packed, matrix_size, with_spec
 from jquant.config.rules import Rule, canonical
@@ -106,9 +106,9 @@ def _initial(q: QuantArray, rank: int, key: jax.Array) -> dict[str, jax.Array]:
 def _changed(
     model: Any, adapters: Adapters, scale: float, finish: Callable[[QuantArray], QuantArray]
 ) -> Any:
-    if isinstance(model, nnx.Module):
-        definition, state = nnx.split(model)
-        return nnx.merge(definition, _changed(state, adapters, scale, finish), copy=True)
+    if trees.is_nnx(model):
+        change = functools.partial(_changed, adapters=adapters, scale=scale, finish=finish)
+        return trees.map_state(change, model, copy=True)
     weights, new = _weights(model), {}
     for layer, adapter in adapters.items():
         if layer not in weights:

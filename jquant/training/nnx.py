@@ -3,6 +3,9 @@
 Static scales are `nnx.BatchStat`s. Calls train them until `model.eval()`.
 """
 
+import jquant.nnx  # noqa: F401  # First, as it explains a flax.nnx that does not import.
+
+# isort: split
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
