@@ -1,13 +1,15 @@
-# Each target sets up what it needs in .venv. PYTHON must be 3.11 or later.
+# Each target sets up what it needs in .venv, at the versions in locks/. PYTHON is 3.11 to 3.14.
 PYTHON ?= python3
 VENV = .venv
 BIN = $(VENV)/bin
+LOCKS = locks/main.txt locks/build.txt
+PINS = --constraint locks/main.txt --build-constraint locks/build.txt
 CPP = $(wildcard jquant/cpu/*.cc jquant/cpu/core/* tests/cpu/*.cc)
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PROMPT ?= Why is the sky blue?
 DEMO = build/demo/$(notdir $(MODEL))-int4
 
-.PHONY: demo test lint format bench test-install test-core test-sanitizers test-arm
+.PHONY: demo test lint format bench lock test-latest test-install test-core test-sanitizers test-arm
 
 demo: $(VENV)/installed
 	@test -d $(DEMO) || $(BIN)/jquant quantize $(MODEL) $(DEMO) --quant int4
@@ -39,6 +41,31 @@ bench: $(VENV)/group-bench
 test-install:
 	CXX=false tests/install.sh $(PYTHON)
 
+# Brings locks/ in line with pyproject.toml. Pins that still fit stay, unless ARGS=--upgrade.
+# uv has its own environment, since .venv cannot be made while the two disagree.
+LOCK = .venv-lock/bin/uv pip compile -q --universal --no-annotate \
+	--custom-compile-command "make lock" $(ARGS)
+
+lock:
+	$(PYTHON) -m venv .venv-lock
+	.venv-lock/bin/pip install -q uv
+	$(LOCK) --python-version 3.11 -o locks/main.txt pyproject.toml \
+		--group installers --group test --group lint
+	$(LOCK) --python-version 3.11 -o locks/build.txt --group build
+	$(LOCK) --python-version 3.12 -o locks/gpu-oldest.txt pyproject.toml --group gpu-oldest
+	$(LOCK) --python-version 3.12 -o locks/gpu-newest.txt pyproject.toml --group gpu-newest
+
+# Not in CI, as any release can break it. What a user's install gets today must import. Then the
+# tests run on the newest jax and flax, even past pyproject.toml's bound, to show if it can move.
+LATEST = VENV=.venv-latest PYTHON=$(PYTHON_312) PINS=
+
+test-latest:
+	rm -rf .venv-latest
+	$(MAKE) $(LATEST) .venv-latest/group-test
+	.venv-latest/bin/python -c "import jquant.nnx"
+	.venv-latest/bin/pip install -q --upgrade jax flax
+	$(MAKE) $(LATEST) test
+
 # The C++ core by itself. test-arm needs g++-aarch64-linux-gnu and qemu-user.
 test-core: test-sanitizers test-arm
 test-sanitizers: core-address core-thread
@@ -57,15 +84,16 @@ core-%:
 	$(MAKE) -s -C build/core-$* check_core
 	$(RUN_$*) build/core-$*/check_core
 
-$(VENV)/installed: pyproject.toml CMakeLists.txt $(CPP)
+# The pip of a new environment may be too old to know --build-constraint.
+$(VENV)/installed: pyproject.toml $(LOCKS) CMakeLists.txt $(CPP)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q "pip>=25.1"
-	$(BIN)/pip install -q -e .
+	$(BIN)/pip install -q --constraint locks/main.txt pip
+	$(BIN)/pip install -q $(PINS) -e .
 	@touch $@
 
 .PRECIOUS: $(VENV)/group-%
 $(VENV)/group-%: $(VENV)/installed
-	$(BIN)/pip install -q --group $*
+	$(BIN)/pip install -q $(PINS) --group $*
 	@touch $@
 
 include gpu.mk

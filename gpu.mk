@@ -5,9 +5,6 @@ GPU_TARGETS = sm_80 sm_89 sm_90 sm_100 sm_120
 # The kernels need Python 3.12. A pyenv shim is on PATH even where it does not work.
 PYTHON_312 ?= $(shell python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null \
 	|| echo "$$(pyenv prefix 3.12)/bin/python")
-GPU_TOOLS = 'nvidia-cuda-nvcc==13.0.*' 'nvidia-nvvm==13.0.*' nvidia-cuda-nvdisasm pytest
-GPU_JAX_oldest = jax==0.11.2 jax-cuda13-plugin==0.11.2
-GPU_JAX_newest = jax jax-cuda13-plugin
 WITHOUT_CARD = JAX_PLATFORMS=cpu OMP_NUM_THREADS=1
 
 .PHONY: gpu-check gpu-tune gpu-counts gpu-compile-all test-gpu
@@ -36,9 +33,8 @@ gpu-compile-sm_%: .venv-gpu-oldest/ready
 
 # jquant itself is imported from the checkout, so nothing is built.
 .PRECIOUS: .venv-gpu-%/ready
-.venv-gpu-%/ready: pyproject.toml gpu.mk
+.venv-gpu-%/ready: locks/gpu-%.txt
 	$(PYTHON_312) -m venv $(@D)
-	$(@D)/bin/pip install -q uv
-	$(@D)/bin/uv pip install -q --upgrade --python $(@D) -r pyproject.toml hypothesis \
-		$(GPU_JAX_$*) $(GPU_TOOLS)
+	$(@D)/bin/pip install -q --constraint locks/main.txt uv
+	$(@D)/bin/uv pip install -q --python $(@D) -r $<
 	touch $@
