@@ -1,155 +1,168 @@
 """Checks the kernels on this machine's GPU, times them, and writes a report in Markdown.
 
-python -m benchmarks.gpu_check [--all] [--interpret] [--output FILE]
+python -m benchmarks.gpu_check [--only model decode] [--model FOLDER] [--deadline SECONDS]
+
+The most telling checks start first, and each result is written as it comes.
 """
 
 import argparse
-import dataclasses
+import contextlib
 import functools
 import itertools
 import os
 import sys
 import time
 import warnings
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs some memory too.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Several processes share the card.
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jquant
+from benchmarks import gpu_jobs, gpu_models, gpu_rivals, random_models
 from benchmarks import gpu_timing as timing
-from benchmarks.gpu_rivals import GROUP, RIVALS
-from jquant.config.config import as_config
-from jquant.gpu import kernel, support
-from jquant.models import weights
-from jquant.models.architecture import read_architecture
-from jquant.models.decoder import Decoder, slots_of
-from jquant.models.language_model import LanguageModel
-from jquant.models.parts import Settings
+from jquant.gpu import support
+from jquant.ops.matmul import matmul_each
 from pallas_kernels import tiles
-from tests.gpu import cases
+from tests.gpu import cases, interpreter
 
-LLAMA_3_8B = dict(
-    model_type="llama",
-    vocab_size=128256,
-    hidden_size=4096,
-    intermediate_size=14336,
-    num_hidden_layers=32,
-    num_attention_heads=32,
-    num_key_value_heads=8,
-    max_position_embeddings=8192,
-)
-TINY_MODEL = dict(vocab_size=64, hidden_size=128, intermediate_size=64, num_hidden_layers=1)
+Check = tuple[str, Callable[[], str]]
 
 
-def compare(card, options):
-    """Each weight meets both types. Without --all, the sizes of tile take turns."""
-    names = ["nf4"] if options.interpret else cases.WEIGHTS
-    row_counts = [64] if options.interpret else [1, 16, 32, 64]
-    yield from header("Weight", "Activations", "Tiles", "Worst error / rounding", "Result")
-    for (i, name), (j, dtype) in itertools.product(enumerate(names), enumerate(cases.DTYPES)):
-        every = options.all or name == "int4"
-        for rows in row_counts if every else [row_counts[(i + 2 * j) % len(row_counts)]]:
-            bits = jquant.Scheme.parse(cases.WEIGHTS[name][0]).bits
-            chosen = tiles.by_rule(tiles.Problem(bits, 1, rows, 4096, 4096), card)
-            chosen = dataclasses.replace(chosen, splits=1 + j)
-            error = attempt(cases.worst_weight, name, dtype, chosen, card)
-            result = "ok" if not isinstance(error, str) and error <= 1 else "FAILED"
-            yield line(name, np.dtype(dtype), dataclasses.astuple(chosen), error, result)
+def model(options: argparse.Namespace) -> Iterator[Check]:
+    count = 2 if options.interpret else 32
+    for folder in [options.model] if options.interpret else dict.fromkeys([options.model, None]):
+        for dtype in [None] if options.interpret else [None, "float32"]:
+            name = f"{folder.name if folder else 'a tiny Llama'}, {dtype or 'bfloat16'}"
+            yield name, functools.partial(gpu_models.compare, folder, dtype, count)
 
 
-def time_layers(card, options, bandwidth):
-    layers = {"tiny": (GROUP, 64)} if options.interpret else timing.LAYERS
-    rotated_bytes = 1 if options.interpret else timing.ROTATED_BYTES
-    product = functools.partial(jquant.matmul, implementation="pallas")
+def decode(options: argparse.Namespace) -> Iterator[Check]:
     if options.interpret:
-        product = functools.partial(kernel.product, tiles=tiles.Tiles(8, 64, 128), card=card)
-    rivals = (f"{name}, us" for name in RIVALS)
-    yield from header("Layer", "Rows", "jquant, us", *rivals, "Against bfloat16", "Bandwidth")
-    for name, shape in layers.items():
-        w = timing.normal(*shape)
-        q = jquant.quantize(w, f"int4-g{GROUP}")
-        for rows in timing.ROWS[:1] if options.interpret else timing.ROWS:
-            x = timing.normal(rows, shape[0])
-            ours = attempt(timing.product_seconds, product, x, q, rotated_bytes)
-            times = [ours, *(attempt(rival, x, w, rotated_bytes) for rival in RIVALS.values())]
-            ratios = ["-", "-"]
-            if all(isinstance(seconds, float) for seconds in times[:2]):
-                ratios = [f"{times[1] / ours:.2f}x", f"{q.nbytes / ours / bandwidth:.0%}"]
-            yield line(
-                name, rows, *(t * 1e6 if isinstance(t, float) else t for t in times), *ratios
-            )
+        yield "a tiny Llama", functools.partial(gpu_models.speed, random_models.TINY, 1, 1, 2**12)
+        return
+    for batch in 1, 8:
+        run = functools.partial(gpu_models.speed, random_models.LLAMA_3_8B, batch, 7, 2**31)
+        yield f"Llama-3-8B's shape at int4, a batch of {batch}", run
 
 
-def decode_model(options, bandwidth):
-    """With --interpret, the model is tiny and runs in XLA."""
-    model = read_architecture(LLAMA_3_8B | (TINY_MODEL if options.interpret else {}))
-    floats = functools.cache(lambda shape: np.asarray(timing.normal(*shape) / 50))
-    tensors = {slot.name: floats(slot.shape) for slot in slots_of(model)}
-    dtype, count = np.dtype(jnp.bfloat16), 4 if options.interpret else 64
-    params = weights.read_params(model, tensors, weights.plan(model, as_config("int4")), dtype)
-    settings = Settings(dtype, "exact", "xla" if options.interpret else "pallas")
-    lm = LanguageModel(Decoder(model, settings), params, {})
-    seconds = timing.best_seconds(lambda: lm.generate_ids([[1]], count), np.asarray) / count
-    read = timing.nbytes(params) - timing.nbytes(params["model"]["embed_tokens"])
-    share = read / seconds / bandwidth
-    return f"{1 / seconds:.1f} tokens a second, reading weights at {share:.0%} of the bandwidth."
+def correctness(options: argparse.Namespace) -> Iterator[Check]:
+    """Each weight meets both types and both kernels. Without --all, they take turns."""
+    for name in list(cases.WHOLE)[-1:] if options.interpret else cases.WHOLE:
+        yield name, functools.partial(_within_rounding, cases.WHOLE[name])
+    names = ["nf4"] if options.interpret else cases.WEIGHTS
+    reach = dict(rows=8, steps=1) if options.interpret else dict(rows=512, steps=6)
+    for (i, name), (j, dtype) in itertools.product(enumerate(names), enumerate(cases.DTYPES)):
+        turns = [(1, 64), (16, 512)][i % 2]
+        for rows in timing.ROWS if options.all else [turns[(i // 2 + j) % 2]]:
+            run = functools.partial(_every_code, name, dtype, rows, reach)
+            yield f"{name}, {np.dtype(dtype)}, the kernel for {rows} rows", run
 
 
-def attempt(function, *arguments):
-    """One failure must not cost the rest of a borrowed card's results."""
-    try:
-        return function(*arguments)
-    except Exception as error:
-        return f"FAILED: {type(error).__name__}: {' '.join(str(error).split())[:200]}"
+def products(options: argparse.Namespace) -> Iterator[Check]:
+    if options.interpret:
+        yield "tiny", functools.partial(_race, timing.Layer(128, (16, 16)), 1, ["int4"], 1)
+        return
+    for rows, (name, layer) in itertools.product(timing.ROWS, timing.LAYERS.items()):
+        formats = ["int4", "nf4", "fp4"] if rows <= 16 or options.all else ["int4"]
+        run = functools.partial(_race, layer, rows, formats, timing.ROTATED_BYTES)
+        yield f"{name}, {rows} rows", run
 
 
-def header(*names):
-    return line(*names), line(*["---"] * len(names))
+PARTS = {part.__name__: part for part in (model, decode, correctness, products)}
 
 
-def line(*cells):
-    texts = (f"{c:.2f}" if isinstance(c, float) else "not run" if c is None else c for c in cells)
-    return "| " + " | ".join(map(str, texts)) + " |"
+def _every_code(name: str, dtype: Any, rows: int, reach: dict[str, int]) -> str:
+    bits = jquant.Scheme.parse(cases.WEIGHTS[name][0]).bits
+    sizes = tiles.choose(tiles.Problem(bits, 1, rows, 4096, 4096), support.card())
+    sizes = sizes or tiles.by_rule(tiles.Problem(bits, 1, rows, 4096, 4096), support.card())
+    return _within_rounding(lambda card: cases.worst_weight(name, dtype, sizes, card, **reach))
 
 
-def report(card, options):
-    start = time.perf_counter()
-    bandwidth = timing.bandwidth(2**12 if options.interpret else 2**31)
-    yield f"# {card.name}, jax {jax.__version__}\n"
-    yield f"Bandwidth is given as a share of {bandwidth / 1e9:.0f} GB/s, that of a large sum.\n"
-    yield "## Every code against float64\n"
-    yield from compare(card, options)
-    yield f"\n## Llama-3-8B's layers, int4 in groups of {GROUP}\n"
-    yield from time_layers(card, options, bandwidth)
-    yield "\n## Decoding a random model of that shape, int4 in groups of 32\n"
-    yield attempt(decode_model, options, bandwidth)
-    yield f"\nThe check took {time.perf_counter() - start:.0f} s."
+def _within_rounding(worst: Callable[[tiles.Card], float]) -> str:
+    with gpu_jobs.card(alone=False):
+        error = worst(support.card())
+    found = f"the worst error is {error:.2f} of what rounding allows"
+    if not error <= 1:
+        raise ValueError(found)
+    return found
 
 
-def main(arguments=None):
+def _race(layer: timing.Layer, rows: int, formats: Sequence[str], rotated_bytes: int) -> str:
+    x = random_models.floats(rows, layer.inputs)
+    product = functools.partial(matmul_each, implementation="pallas", precision="exact")
+    with gpu_jobs.card(alone=False):
+        programs = {"XLA bfloat16": gpu_rivals.in_xla(x, layer, rotated_bytes)}
+        for format in formats:
+            scheme = f"{format}-g{gpu_rivals.GROUP}"
+            weights = [random_models.packed(scheme, layer.inputs, size) for size in layer.outputs]
+            programs[format] = timing.Rotation(product, x, weights, rotated_bytes)
+        timers = {name: program.start()[0] for name, program in programs.items()}
+        timers |= gpu_rivals.in_torch(rows, layer, rotated_bytes)
+    with gpu_jobs.card(alone=True):
+        times = timing.race(timers, rounds=5 if rotated_bytes > 1 else 1)
+    dense = min(seconds for name, seconds in times.items() if "bfloat16" in name)
+    return ", ".join(f"{name} {t * 1e6:.1f} us ({dense / t:.2f}x)" for name, t in times.items())
+
+
+def _strictly(check: Callable[[], str], interpret: bool) -> str:
+    """In a worker. A product that falls back to XLA fails its check."""
+    with (
+        warnings.catch_warnings(),
+        interpreter.as_a_card() if interpret else contextlib.nullcontext(),
+    ):
+        warnings.simplefilter("error", jquant.FallbackWarning)
+        warnings.filterwarnings("ignore", ".*CPU kernels")
+        return check()
+
+
+def report(options: argparse.Namespace) -> Iterator[str]:
+    start, parts = time.monotonic(), [name for name in PARTS if name in options.only]
+    # A hundred tokens would take the interpreter minutes, so XLA stands in for it there.
+    interpreted = set(parts) - {"decode"} if options.interpret else set()
+    jobs = [
+        gpu_jobs.Job(part, name, functools.partial(_strictly, check, part in interpreted))
+        for part in parts
+        for name, check in PARTS[part](options)
+    ]
+    card = "The interpreter (times mean nothing)" if options.interpret else support.card().name
+    yield f"# {card}, jax {jax.__version__}\n\n| Part | Check | Result |\n| --- | --- | --- |"
+    left = {(job.part, job.name) for job in jobs}
+    for job, result in gpu_jobs.results(jobs, options.workers, options.deadline):
+        left.remove((job.part, job.name))
+        text = f"FAILED: {result.message}" if isinstance(result, gpu_jobs.Failure) else result
+        yield f"| {job.part} | {job.name} | {text} |"
+    for part, name in sorted(left):
+        yield f"| {part} | {name} | not run by the deadline |"
+    seconds = time.monotonic() - start
+    yield f"\n{len(jobs) - len(left)} of {len(jobs)} checks ran, in {seconds:.0f} s."
+
+
+def main(arguments: Sequence[str] | None = None) -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--all", action="store_true", help="compare every size of tile")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="these parts")
+    parser.add_argument("--model", type=Path, metavar="FOLDER", help="a packed language model")
+    parser.add_argument("--all", action="store_true", help="cross every weight with every size")
     parser.add_argument("--interpret", action="store_true", help="tiny sizes, with no GPU")
     parser.add_argument("--output", type=Path, default="build/gpu-check.md")
+    gpu_jobs.add_options(parser)
     options = parser.parse_args(arguments)
     if reason := support.unavailable():
         parser.error(reason)
     if not (options.interpret or support.can_run()):
         parser.error("JAX finds no GPU. Install jquant[cuda12] or [cuda13], or pass --interpret.")
-    card = support.card()
-    if options.interpret:
-        card = card._replace(name="The interpreter (times mean nothing)", interpreted=True)
+    if options.model and not (options.model / "config.json").is_file():
+        parser.error(f"{options.model} has no config.json. Make a model with `jquant quantize`.")
     options.output.parent.mkdir(parents=True, exist_ok=True)
-    with options.output.open("w") as file, warnings.catch_warnings():
-        warnings.simplefilter("error", jquant.FallbackWarning)
-        for text in report(card, options):
+    with options.output.open("w") as file:
+        for text in report(options):
             print(text, flush=True)
             print(text, file=file, flush=True)
-    return "FAILED" in options.output.read_text()
+    return "| FAILED" in options.output.read_text()
 
 
 if __name__ == "__main__":

@@ -1,65 +1,58 @@
-"""What the kernels are timed against. Each gives the seconds of one product, or None."""
+"""What the kernels are timed against. Each gets joined weights as one matrix, its best case."""
 
-import jax.numpy as jnp
+from collections.abc import Callable
+from typing import Any
 
-from benchmarks.gpu_timing import best_seconds, copies, product_seconds
+from benchmarks import random_models
+from benchmarks.gpu_timing import Layer, Rotation, Timer, copies, timer
 
 GROUP = 128
+_REPLAYS = 8
 
 
-def dense(x, w, rotated_bytes):
-    return product_seconds(jnp.matmul, x, w, rotated_bytes)
+def in_xla(x: Any, layer: Layer, rotated_bytes: int) -> Rotation:
+    w = random_models.floats(layer.inputs, sum(layer.outputs))
+    return Rotation(lambda x, weights: [x @ weights[0]], x, [w], rotated_bytes)
 
 
-def xla_per_channel(x, w, rotated_bytes):
-    """int4 with one scale an output, applied after the product. XLA fuses the cast into it."""
-
-    def product(x, weight):
-        codes, scale = weight
-        return x @ codes.astype(x.dtype) * scale
-
-    return product_seconds(product, x, (w.astype(jnp.int4), w[0]), rotated_bytes)
-
-
-def xla_grouped(x, w, rotated_bytes):
-    """int4 in groups, as a broadcast product and a sum. XLA fuses it, without tensor cores."""
-
-    def product(x, weight):
-        codes, scale = weight
-        terms = x.reshape(len(x), -1, GROUP, 1) * (codes.astype(x.dtype) * scale)
-        return terms.sum((1, 2), dtype=jnp.float32).astype(x.dtype)
-
-    groups = w.reshape(-1, GROUP, w.shape[1])
-    return product_seconds(product, x, (groups.astype(jnp.int4), groups[:, :1]), rotated_bytes)
-
-
-def torch_int4(x, w, rotated_bytes):
-    """torch's own kernel, in groups, replayed from a CUDA graph."""
+def in_torch(rows: int, layer: Layer, rotated_bytes: int) -> dict[str, Timer]:
+    """cuBLAS in bfloat16, and torch's own int4 kernel, if torch has the card too."""
     try:
         import torch
     except ImportError:
-        return None
+        return {}
     if not torch.cuda.is_available():
-        return None
-    (inputs, outputs), floats = w.shape, dict(dtype=torch.bfloat16, device="cuda")
+        return {}
+    inputs, outputs, floats = (
+        layer.inputs,
+        sum(layer.outputs),
+        dict(dtype=torch.bfloat16, device="cuda"),
+    )
+    x = torch.randn(rows, inputs, **floats)
+
+    def replayed(product: Callable, *weight: Any) -> Timer:
+        count = copies(sum(part.nbytes for part in weight), rotated_bytes)
+        calls = [(x, *(part.clone() for part in weight)) for _ in range(count)]
+        product(*calls[0])
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            for call in calls:
+                product(*call)
+
+        def work(rounds: int, keep: Any = calls) -> None:
+            for _ in range(_REPLAYS * rounds):
+                graph.replay()
+            torch.cuda.synchronize()
+
+        return timer(work, _REPLAYS * count)
+
     codes = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8, device="cuda")
-    packed = torch._convert_weight_to_int4pack(codes, 8)
-    grids = torch.randn(inputs // GROUP, outputs, 2, **floats)
-    count = copies(packed.nbytes + grids.nbytes, rotated_bytes)
-    calls = [
-        (torch.randn(x.shape, **floats), packed.clone(), GROUP, grids.clone()) for _ in range(count)
-    ]
-    torch._weight_int4pack_mm(*calls[0])
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for call in calls:
-            torch._weight_int4pack_mm(*call)
-    return best_seconds(graph.replay, lambda _: torch.cuda.synchronize()) / count
-
-
-RIVALS = {
-    "bfloat16": dense,
-    "XLA per channel": xla_per_channel,
-    "XLA grouped": xla_grouped,
-    "torch int4": torch_int4,
-}
+    int4 = (
+        torch._convert_weight_to_int4pack(codes, 8),
+        torch.randn(inputs // GROUP, outputs, 2, **floats),
+    )
+    return {
+        "torch bfloat16": replayed(
+            torch.nn.functional.linear, torch.randn(outputs, inputs, **floats)
+        ),
+        "torch int4": replayed(lambda x, w, s: torch._weight_int4pack_mm(x, w, GROUP, s), *int4),
+    }

@@ -145,8 +145,10 @@ def _speed_note(q: QuantArray) -> str:
     q = with_spec(q, transposed=False)
     for name, backend in backends.BACKENDS.items():
         if backend.platform == backends.default_platform():
-            reason = backends.obstacle(name, q, q.dtype)
-            return f"not fused, runs in XLA: {reason}" if reason else ""
+            if reason := backends.obstacle(name, q, q.dtype, fast=True):
+                return f"not fused, runs in XLA: {reason}"
+            narrows = backends.obstacle(name, q, q.dtype, fast=False)
+            return "fused only with a 16-bit dtype, or precision='fast'" if narrows else ""
     return "not fused, runs in XLA"
 
 

@@ -70,20 +70,23 @@ def pair_of(value: float, dtype: np.dtype) -> int:
 
 
 def _integers(threads: Threads, words: Words, format: Format) -> Iterator[jax.Array]:
-    """Writes a code into the mantissa of a power of two, and subtracts that power."""
-    dtype, bits = threads.dtype, format.bits
-    room = jnp.finfo(dtype).nmant
-    power, lowest = 2**room / format.unit, format.values[0] / format.unit
-    one, base = pair_of(1, dtype), pair_of(power, dtype)
+    """Writes a code into the mantissa of a power of two, and subtracts that power.
+
+    A code that has room stays where it lies in its byte, which saves a shift.
+    """
+    dtype, bits, width = threads.dtype, format.bits, _planes(format.bits)[0]
+    info, lowest = jnp.finfo(dtype), format.values[0] / format.unit
     for pair in range(BLOCK // 2):
-        low = _field(threads, words, pair, range(min(bits, room)), 0, base)
-        if bits <= room:
-            yield threads.fma(low, one, pair_of(lowest - power, dtype))
-            continue
-        # The eighth bit does not fit bfloat16's mantissa, but in the exponent it doubles a power.
-        top = _field(threads, words, pair, range(room, bits), room, base)
-        value = threads.fma(top, one, pair_of(lowest - 2 * power, dtype))
-        yield threads.fma(low, one, value)
+        at = pair // 2 % (8 // width) * width
+        at = at if at + bits <= 8 else 0
+        if at + bits <= info.nmant:
+            power = 2.0 ** (info.nmant - at) / format.unit
+            base, factor = pair_of(power, dtype), 1.0
+        else:
+            # A byte overflows bfloat16's mantissa, but the smallest floats are evenly spaced.
+            power, base, factor = 0.0, 0, 2.0 ** (info.nmant - info.minexp - at) / format.unit
+        value = _field(threads, words, pair, range(bits), at, base)
+        yield threads.fma(value, pair_of(factor, dtype), pair_of(lowest - power, dtype))
 
 
 def _floats(threads: Threads, words: Words, format: Format) -> Iterator[jax.Array]:

@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.threads import Operand, Ref, Threads
+from pallas_kernels.threads import WARPGROUP, Index, Operand, Ref, Threads
 
 
 class EmulatedThreads(Threads):
@@ -29,14 +29,40 @@ class EmulatedThreads(Threads):
     def to_pair(self, a: jax.Array) -> jax.Array:
         return _joined(jnp.stack([a.astype(self.dtype)] * 2, axis=-1))
 
-    def gather(self, ref: Ref, index: Sequence[jax.Array]) -> jax.Array:
-        bits = lax.bitcast_convert_type(ref[...], np.dtype(f"u{ref.dtype.itemsize}"))
+    def gather(self, refs: Sequence[Ref], index: Index) -> jax.Array:
+        which, *axes = (jnp.broadcast_to(axis, self.shape) for axis in index)
+        arrays = (lax.bitcast_convert_type(r[...], np.dtype(f"u{r.dtype.itemsize}")) for r in refs)
         # Out of bounds reads as all ones, which as a scale is NaN.
-        return bits.at[*index].get(mode="fill").astype(jnp.uint32)
+        found = (bits.at[*axes].get(mode="fill").astype(jnp.uint32) for bits in arrays)
+        return lax.select_n(which, *found)
 
-    def gather_runs(self, ref: Ref, index: Sequence[jax.Array], offset: int) -> jax.Array:
-        *leading, last = (axis[:, :1] for axis in index)
-        return self.gather(ref, [*leading, last + offset + lax.iota(jnp.int32, self.width)])
+    def gather_runs(self, refs: Sequence[Ref], index: Index, offset: int = 0) -> jax.Array:
+        *leading, last = self._firsts(index)
+        return self.gather(refs, [*leading, last + offset + lax.iota(jnp.int32, self.width)])
+
+    def gather_pairs(self, ref: Ref, index: Index, count: int) -> list[jax.Array]:
+        *leading, last = self._firsts(index)
+        floats = ref[...].at[*leading, last + lax.iota(jnp.int32, 2 * count)].get(mode="fill")
+        pairs = _joined(floats.reshape(-1, count, 2))
+        return [jnp.broadcast_to(pairs[:, pair, None], self.shape) for pair in range(count)]
+
+    def copy(self, target: Ref, at: Index, refs: Sequence[Ref], index: Index, items: int) -> None:
+        """It lands at once, so a missing wait goes unseen."""
+        (which, *leading, last), (*rows, column) = self._firsts(index), self._firsts(at)
+        run = lax.iota(jnp.int32, items)
+        found = [ref[...].at[*leading, last + run].get(mode="fill") for ref in refs]
+        values = lax.select_n(jnp.broadcast_to(which, found[0].shape), *found)
+        target[...] = target[...].at[*rows, column + run].set(values)
+
+    def store_runs(self, ref: Ref, index: Index, values: jax.Array, wanted: jax.Array) -> None:
+        *leading, last = self._firsts(index)
+        last = jnp.where(wanted[:, :1], last, ref.shape[-1]) + lax.iota(jnp.int32, self.width)
+        ref[...] = ref[...].at[*leading, last].set(values, mode="drop")
+
+    def warp_mma(
+        self, sums: Sequence[jax.Array], a: Sequence[jax.Array], b: Sequence[jax.Array]
+    ) -> list[jax.Array]:
+        return _warp_mma(*map(jnp.stack, (sums, a, b)), dtype=self.dtype)
 
     def to_matrix(self, pairs: Sequence[jax.Array], layout: Any) -> jax.Array:
         halves = _halves(jnp.stack(pairs), self.dtype)
@@ -56,13 +82,29 @@ class EmulatedThreads(Threads):
             return super().wgmma(sums, a, b)
 
         # Before 0.12, the interpreter takes the left operand from shared memory only.
-        def through_memory(buffer: Ref) -> None:
+        def through_memory(buffers: Ref) -> None:
+            buffer = buffers.at[lax.axis_index(WARPGROUP)]
             buffer[...] = a
             plgpu.commit_smem()
             plgpu.wgmma(sums, buffer, b)
 
         swizzle = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)
-        pl.run_scoped(through_memory, plgpu.SMEM(a.shape, a.dtype, transforms=swizzle))
+        buffers = plgpu.SMEM((lax.axis_size(WARPGROUP), *a.shape), a.dtype, transforms=swizzle)
+        pl.run_scoped(through_memory, buffers, collective_axes=WARPGROUP)
+
+    def _statement(self, text: str) -> None:
+        pass
+
+    def _firsts(self, index: Index) -> list[jax.Array]:
+        return [jnp.broadcast_to(axis, self.shape)[:, :1] for axis in index]
+
+
+@jax.jit(static_argnames="dtype")
+def _warp_mma(sums: jax.Array, a: jax.Array, b: jax.Array, dtype: np.dtype) -> list[jax.Array]:
+    # [pair, warp, group of four threads, thread in it, slot, half]
+    a, b = (_halves(v, dtype).astype(jnp.float32).reshape(2, 4, 8, 4, -1, 2) for v in (a, b))
+    products = jnp.einsum("pwgtsh,pwrth->wgrs", a, b[..., 0, :], precision="highest")
+    return list(sums + products.reshape(sums.shape[1], 2, -1).swapaxes(0, 1))
 
 
 @jax.jit

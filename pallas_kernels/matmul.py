@@ -1,70 +1,83 @@
-"""The fused product. It computes `W.T @ x.T`, so that weights go to the tensor cores in registers.
+"""The product for many rows, whose time goes into the tensor cores.
 
-Each step of the loop first asks for the next step's data. Activations reach shared memory through
-asynchronous copies; codes and scales go straight to registers.
+It computes `W.T @ x.T`, so that weights reach them in registers. Each step of the loop first asks
+for the next step's codes and scales. Activations reach shared memory through asynchronous copies.
 """
 
 import dataclasses
+import functools
 import itertools
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.emulation import EmulatedThreads
+from pallas_kernels.grid import (
+    Columns,
+    Operands,
+    block_index,
+    fitted,
+    launch,
+    threads_for,
+    warpgroup_index,
+)
+from pallas_kernels.stream import Buffers, Stream, own_buffers
 from pallas_kernels.threads import Ref, Threads
 from pallas_kernels.tiles import Card, Tiles
-from pallas_kernels.weights import CHUNK, Fetched, Packing, Reader, chunk_order
+from pallas_kernels.weights import CHUNK, Fetched, Packing, Reader, Source, chunk_order
 
 # The inputs of one tensor-core call: a row of 128 bytes in shared memory.
 _PIECE = 64
 _SWIZZLE = plgpu.TilingTransform((8, _PIECE)), plgpu.SwizzleTransform(2 * _PIECE)
 
-# A step's pieces: the weights as 8 pairs a thread, and the activations [inputs, rows].
-Pieces = Iterator[tuple[list[jax.Array], Ref]]
-# Folds a function of (pieces, sums) over the steps, from the given first sums.
-Fold = Callable[[Callable[[Pieces, Any], Any], Any], Any]
+# Adds to the sums the product of 8 pairs of weights a thread with activations [inputs, rows].
+# When it returns, every product before this one is done.
+Multiply = Callable[[Any, list[jax.Array], Ref], Any]
+# Folds that over all the inputs, from the given first sums.
+Fold = Callable[[Multiply, Any], Any]
 
 
-@jax.jit(static_argnames=("packing", "tiles", "card"))
+@jax.jit(static_argnames=("packing", "tiles", "card", "dtype"))
 def matmul(
-    x: jax.Array, parts: Mapping[str, jax.Array], packing: Packing, tiles: Tiles, card: Card
-) -> jax.Array:
-    """The product of each member of a stack with its weight, in x's type, with float32 sums.
+    operands: Operands, packing: Packing, tiles: Tiles, card: Card, dtype: np.dtype
+) -> list[jax.Array]:
+    """The product with each weight, [stack, rows, out] of `dtype`, with float32 sums."""
+    stack, rows, inputs = operands.x.shape
+    scratch = functools.partial(_scratch, operands, packing, card)
+    tiles = fitted(tiles, scratch, card)
+    steps = pl.cdiv(inputs, CHUNK * tiles.splits)
+    splits = pl.cdiv(inputs, CHUNK * steps)
+    columns = Columns(packing.outputs, tiles.outputs * tiles.warpgroups)
+    grid = stack, splits, columns.tiles, pl.cdiv(rows, tiles.rows)
+    padded = grid[3] * tiles.rows, columns.tiles * columns.tile
+    threads = threads_for(card, tiles.outputs // 32, operands.x.dtype)
+    kernel = _Kernel(threads, packing, tiles, card, columns, grid, steps)
+    out = jax.ShapeDtypeStruct((stack, splits, *padded), dtype if splits == 1 else jnp.float32)
+    x = _arranged(operands.x, packing, padded[0], splits * steps * CHUNK)
+    run = launch(kernel.quantized_matmul, grid, tiles.warpgroups, out, scratch(tiles), card)
+    sums = run(operands._replace(x=x))
+    # Unlike a reduction, XLA folds these additions into whatever reads the result.
+    total = sum((sums[:, split, :rows] for split in range(1, splits)), sums[:, 0, :rows])
+    return columns.split(total.astype(dtype))
 
-    Args:
-        x: bfloat16 or float16 [stack, rows, in].
-        parts: `codes`, uint32 [stack, in / 32, out * bits] in panels of 16 outputs, and the grids
-            that `pallas_kernels.weights` names, each [stack, in tiles, out tiles].
-        packing: How to read the parts.
-        tiles: The work of one block of threads.
-        card: What the program is being lowered for.
-    """
-    stack, rows, inputs = x.shape
-    outputs = packing.shape[1]
-    steps = pl.cdiv(inputs, tiles.inputs * tiles.splits)
-    splits = pl.cdiv(inputs, tiles.inputs * steps)
-    grid = stack, splits, pl.cdiv(outputs, tiles.outputs), pl.cdiv(rows, tiles.rows)
-    padded = grid[3] * tiles.rows, grid[2] * tiles.outputs
-    threads = (EmulatedThreads if card.interpreted else Threads)(tiles.outputs // 32, x.dtype)
-    kernel = _Kernel(threads, packing, tiles, card, grid, steps)
-    sums = plgpu.kernel(
-        kernel.quantized_matmul,
-        out_type=jax.ShapeDtypeStruct(
-            (stack, splits, *padded), x.dtype if splits == 1 else jnp.float32
-        ),
-        scratch_types=kernel.scratch(),
-        grid=(math.prod(grid),),  # Only a grid's first axis may exceed 65535.
-        grid_names=("block",),
-        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if card.interpreted else None,
-    )(_arranged(x, packing, padded[0], splits * steps * tiles.inputs), parts)
-    return sums[:, :, :rows, :outputs].sum(axis=1).astype(x.dtype)
+
+def _scratch(operands: Operands, packing: Packing, card: Card, tiles: Tiles) -> list[Any]:
+    source, stages = Source(packing, operands.parts), tiles.stages if card.has_copy_engine else 2
+    weights = (
+        Buffers.types(source, tiles.outputs // 32, tiles.warpgroups, tiles.ahead)
+        if tiles.ahead
+        else None
+    )
+    x = plgpu.SMEM((stages, tiles.rows, CHUNK), operands.x.dtype, transforms=_SWIZZLE)
+    if not card.has_copy_engine:
+        return [weights, x]
+    emptied = plgpu.Barrier(num_arrivals=tiles.warpgroups, num_barriers=stages)
+    return [weights, x, plgpu.Barrier(num_barriers=stages), emptied]
 
 
 def _arranged(x: jax.Array, packing: Packing, rows: int, inputs: int) -> jax.Array:
@@ -76,87 +89,136 @@ def _arranged(x: jax.Array, packing: Packing, rows: int, inputs: int) -> jax.Arr
 
 @dataclasses.dataclass(frozen=True)
 class _Kernel:
-    """Its grid is (members of the stack, splits, tiles of outputs, tiles of rows)."""
+    """Its grid is (matrices of x, splits, tiles of outputs, tiles of rows)."""
 
     threads: Threads
     packing: Packing
     tiles: Tiles
     card: Card
+    columns: Columns
     grid: tuple[int, int, int, int]
     steps: int
 
-    def scratch(self) -> list[Any]:
-        shape = 2, self.tiles.rows, self.tiles.inputs
-        buffers = plgpu.SMEM(shape, self.threads.dtype, transforms=_SWIZZLE)
-        return [buffers, plgpu.Barrier(num_barriers=2) if self.card.has_copy_engine else None]
-
-    def quantized_matmul(
-        self, x: Ref, parts: Mapping[str, Ref], out: Ref, buffers: Ref, barriers: Ref
-    ) -> None:
-        tiles = self.tiles
-        member, split, column, row = _unravel(lax.axis_index("block"), self.grid)
-        reader = Reader(self.threads, self.packing, parts, member, column * tiles.outputs)
-        copier = _Copier(x, buffers, barriers, member * self.grid[3] + row, split * self.steps)
+    def quantized_matmul(self, operands: Operands, out: Ref, buffers: Any, *scratch: Ref) -> None:
+        threads, tiles = self.threads, self.tiles
+        matrix, split, column, row = block_index(self.grid)
+        which, first = self.columns.locate(column)
+        first += (4 * warpgroup_index() + (threads.position()[0] >> 5)) * (tiles.outputs // 4)
+        source = Source(self.packing, operands.parts)
+        reader = Reader(threads, source, which, operands.member(matrix), first)
+        span = operands.x, matrix * self.grid[3] + row, split * self.steps, self.steps
+        copier = (_Ring if self.card.has_copy_engine else _Copier)(*span, *scratch)
         inner = _wgmma if self.card.has_wgmma else _mma
-        sums = inner(self.threads, tiles, lambda *args: self._fold(reader, copier, *args))
-        where = _tile(row, tiles.rows), _tile(column, tiles.outputs)
-        out[member, split, *where] = sums.astype(out.dtype)
+        sums = inner(threads, tiles, lambda *args: self._fold(reader, buffers, copier, *args))
+        own = column * tiles.warpgroups + warpgroup_index()
+        out[matrix, split, _tile(row, tiles.rows), _tile(own, tiles.outputs)] = sums.astype(
+            out.dtype
+        )
 
     def _fold(
-        self, reader: Reader, copier: "_Copier", multiply: Callable[[Pieces, Any], Any], sums: Any
+        self, reader: Reader, buffers: Any, copier: "_Copier", multiply: Multiply, sums: Any
     ) -> Any:
-        chunks, last = self.tiles.inputs // CHUNK, self.steps - 1
+        def product(step: jax.Array, fetched: Fetched, sums: Any) -> Any:
+            first, second = _pieces(copier.wait(step))
+            pairs = reader.pairs(fetched)
+            sums = multiply(sums, list(itertools.islice(pairs, _PIECE // 8)), first)
+            copier.release(step - 1, fence=not self.card.has_wgmma)
+            sums = multiply(sums, list(pairs), second)
+            copier.refill(step - 1)
+            return sums
 
-        def fetch(step: jax.Array | int) -> list[Fetched]:
-            first = (copier.first_step + step) * chunks
-            return [reader.fetch(first + chunk) for chunk in range(chunks)]
+        if buffers is not None:
+            stream = Stream(
+                reader, own_buffers(buffers), lambda s: copier.first_step + s, self.steps
+            )
+            stream.begin()
+            copier.begin()
+            return lax.fori_loop(
+                0, self.steps, lambda s, sums: product(s, stream.take(s)[0], sums), sums
+            )
 
-        def advance(step: jax.Array, carry: tuple[list[Fetched], Any]) -> tuple[list[Fetched], Any]:
-            fetched, sums = carry
+        def advance(step: jax.Array, carry: tuple[Fetched, Any]) -> tuple[Fetched, Any]:
             # Coming before the wait keeps ptxas from moving these loads down to their use.
-            upcoming = fetch(jnp.minimum(step + 1, last))
-            x = copier.wait(step)
-            pl.when(step < last)(lambda: copier.start(step + 1))
-            sums = multiply(_pieces(itertools.chain(*map(reader.pairs, fetched)), x), sums)
-            if self.card.has_copy_engine and not self.card.has_wgmma:
-                plgpu.commit_smem()  # Orders the reads of x before the engine's next write.
-            return upcoming, sums
+            upcoming = reader.fetch(copier.first_step + jnp.minimum(step + 1, self.steps - 1))
+            return upcoming, product(step, *carry)
 
-        fetched = fetch(0)
-        copier.start(0)
+        fetched = reader.fetch(copier.first_step)
+        copier.begin()
         return lax.fori_loop(0, self.steps, advance, (fetched, sums))[1]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Copier:
-    """Brings the tiles of x into two buffers in turn. Without barriers, it uses `cp.async`."""
+    """Brings the tiles of x into two buffers in turn, by `cp.async`, for a lone warpgroup."""
 
     x: Ref
-    buffers: Ref
-    barriers: Ref
     row: jax.Array
     first_step: jax.Array
+    steps: int
+    buffers: Ref
 
-    def start(self, step: jax.Array | int) -> None:
-        _, rows, inputs = self.buffers.shape
+    def begin(self) -> None:
+        self._start(0)
+
+    def wait(self, step: jax.Array) -> Ref:
+        plgpu.wait_gmem_to_smem(0)
+        pl.when(step + 1 < self.steps)(lambda: self._start(step + 1))
+        return self.buffers.at[self._stage(step)]
+
+    def release(self, step: jax.Array, fence: bool) -> None:
+        """Says that this warpgroup has read the step's tile."""
+
+    def refill(self, step: jax.Array) -> None:
+        """Starts the copy that takes the place of the step's tile."""
+
+    def _start(self, step: jax.Array | int, barrier: Ref = None) -> None:
         plgpu.copy_gmem_to_smem(
-            self.x.at[_tile(self.row, rows), _tile(self.first_step + step, inputs)],
-            self.buffers.at[step & 1],
-            None if self.barriers is None else self.barriers.at[step & 1],
+            self.x.at[_tile(self.row, self.buffers.shape[1]), _tile(self.first_step + step, CHUNK)],
+            self.buffers.at[self._stage(step)],
+            barrier,
             oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
         )
 
+    def _stage(self, step: jax.Array | int) -> jax.Array:
+        return lax.rem(jnp.int32(step), jnp.int32(self.buffers.shape[0]))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Ring(_Copier):
+    """Keeps a ring of buffers full by TMA. The first warpgroup starts the copies, for them all."""
+
+    filled: Ref
+    emptied: Ref
+
+    def begin(self) -> None:
+        @pl.when(warpgroup_index() == 0)
+        def _() -> None:
+            for step in range(min(self.steps, self.buffers.shape[0])):
+                self._start(step, self.filled.at[step])
+
     def wait(self, step: jax.Array) -> Ref:
-        if self.barriers is None:
-            plgpu.wait_gmem_to_smem(0)
-        else:
-            plgpu.barrier_wait(self.barriers.at[step & 1])
-        return self.buffers.at[step & 1]
+        plgpu.barrier_wait(self.filled.at[self._stage(step)])
+        return self.buffers.at[self._stage(step)]
+
+    def release(self, step: jax.Array, fence: bool) -> None:
+        @pl.when(self._is_replaced(step))
+        def _() -> None:
+            if fence:
+                plgpu.commit_smem()  # Orders the loads of x before the engine's next write.
+            plgpu.barrier_arrive(self.emptied.at[self._stage(step)])
+
+    def refill(self, step: jax.Array) -> None:
+        @pl.when(self._is_replaced(step) & (warpgroup_index() == 0))
+        def _() -> None:
+            plgpu.barrier_wait(self.emptied.at[self._stage(step)])
+            self._start(step + self.buffers.shape[0], self.filled.at[self._stage(step)])
+
+    def _is_replaced(self, step: jax.Array) -> jax.Array:
+        return (step >= 0) & (step + self.buffers.shape[0] < self.steps)
 
 
-def _pieces(pairs: Iterator[jax.Array], x: Ref) -> Pieces:
-    for start in range(0, x.shape[1], _PIECE):
-        yield list(itertools.islice(pairs, _PIECE // 8)), x.at[:, start : start + _PIECE].T
+def _pieces(x: Ref) -> Iterator[Ref]:
+    return (x.at[:, start : start + _PIECE].T for start in range(0, CHUNK, _PIECE))
 
 
 def _wgmma(threads: Threads, tiles: Tiles, fold: Fold) -> jax.Array:
@@ -164,11 +226,9 @@ def _wgmma(threads: Threads, tiles: Tiles, fold: Fold) -> jax.Array:
     layout = plgpu.Layout.WGMMA
 
     def accumulate(sums: Ref) -> jax.Array:
-        def multiply(pieces: Pieces, _: None) -> None:
-            for pairs, x in pieces:
-                threads.wgmma(sums, threads.to_matrix(pairs, layout), x)
-                plgpu.wgmma_wait(1)  # Frees the registers of the piece before.
-            plgpu.wgmma_wait(0)  # The next step refills this buffer of x.
+        def multiply(_: None, pairs: list[jax.Array], x: Ref) -> None:
+            threads.wgmma(sums, threads.to_matrix(pairs, layout), x)
+            plgpu.wgmma_wait(1)  # Frees the registers of the piece before.
 
         fold(multiply, None)
         return sums[...]
@@ -182,10 +242,8 @@ def _mma(threads: Threads, tiles: Tiles, fold: Fold) -> jax.Array:
     layouts = plgpu.Layout.MMA_LHS, plgpu.Layout.MMA_RHS, plgpu.Layout.MMA_ACC
     left, right, result = (layout(threads.dtype) for layout in layouts)
 
-    def multiply(pieces: Pieces, sums: jax.Array) -> jax.Array:
-        for pairs, x in pieces:
-            sums = threads.mma(sums, threads.to_matrix(pairs, left), plgpu.load(x, layout=right))
-        return sums
+    def multiply(sums: jax.Array, pairs: list[jax.Array], x: Ref) -> jax.Array:
+        return threads.mma(sums, threads.to_matrix(pairs, left), plgpu.load(x, layout=right))
 
     zeros = plgpu.layout_cast(jnp.zeros((tiles.outputs, tiles.rows), jnp.float32), result)
     return threads.from_matrix(fold(multiply, zeros), result)
@@ -193,11 +251,3 @@ def _mma(threads: Threads, tiles: Tiles, fold: Fold) -> jax.Array:
 
 def _tile(index: jax.Array, size: int) -> Any:
     return pl.ds(index * size, size)
-
-
-def _unravel(index: jax.Array, sizes: tuple[int, ...]) -> list[jax.Array]:
-    strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
-    return [
-        lax.rem(lax.div(index, jnp.int32(stride)), jnp.int32(size))
-        for stride, size in zip(strides, sizes, strict=True)
-    ]

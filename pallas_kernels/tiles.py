@@ -5,7 +5,7 @@ import functools
 import json
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 TABLES = Path(__file__).with_name("tables")
 
@@ -39,35 +39,89 @@ class Card(NamedTuple):
         """Whether to copy by TMA, which is the only way that the interpreter knows."""
         return self.capability >= (9, 0) or self.interpreted
 
+    @property
+    def shared_bytes(self) -> int:
+        """The shared memory that one block may have."""
+        kib = {(8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
+        return 1024 * kib.get(self.capability, 99)
+
 
 @dataclasses.dataclass(frozen=True)
-class Tiles:
-    """The work of one block of threads.
+class _Sizes:
+    CHOICES: ClassVar[dict[str, tuple[int, ...]]]
+
+    def __post_init__(self) -> None:
+        for name, sizes in self.CHOICES.items():
+            if (size := getattr(self, name)) not in sizes:
+                kind = type(self).__name__
+                raise ValueError(f"{kind} cannot have {name}={size!r}. Choose one of {sizes}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Strips(_Sizes):
+    """The work of one block of `matvec`.
 
     Attributes:
         rows: Of the activations.
         outputs: Of the weight.
-        inputs: Per step of the block's loop.
-        splits: At most how many blocks share the inputs. Their sums are added afterwards.
+        warps: How many share the inputs.
+        stages: How many of its steps, of 128 inputs, a warp has asked for in advance.
     """
+
+    CHOICES: ClassVar = {
+        "rows": (8, 16),
+        "outputs": (16, 32, 64),
+        "warps": (4, 8, 16),
+        "stages": (0, 1, 2, 3, 4),
+    }
 
     rows: int
     outputs: int
-    inputs: int
+    warps: int
+    stages: int = 2
+
+    def leaner(self) -> "Strips":
+        """Sizes that need less shared memory."""
+        if self.stages > 2 or self.warps == 4:
+            return dataclasses.replace(self, stages=self.stages - 1)
+        return dataclasses.replace(self, warps=self.warps // 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles(_Sizes):
+    """The work of one block of `matmul`.
+
+    Attributes:
+        rows: Of the activations.
+        outputs: Of the weight, for each warpgroup.
+        warpgroups: How many share the activations.
+        splits: At most how many blocks share the inputs. Their sums are added afterwards.
+        stages: How many tiles of activations, of 128 inputs, shared memory holds.
+    """
+
+    CHOICES: ClassVar = {
+        "rows": (16, 32, 64, 128, 256),
+        "outputs": (64, 128),
+        "warpgroups": (1, 2),
+        "splits": (1, 2, 4, 8, 16),
+        "stages": (2, 3, 4),
+        "ahead": (0, 1, 2, 3, 4),
+    }
+
+    rows: int
+    outputs: int
+    warpgroups: int = 1
     splits: int = 1
+    stages: int = 3
+    ahead: int = 2
 
-    def __post_init__(self) -> None:
-        for name, sizes in SIZES.items():
-            if (size := getattr(self, name)) not in sizes:
-                raise ValueError(f"Tiles cannot have {name}={size!r}. Choose one of {sizes}.")
-
-
-SIZES = {
-    "rows": (8, 16, 32, 64, 128),
-    "outputs": (64, 128),
-    "inputs": (128, 256),
-    "splits": (1, 2, 4, 8, 16),
-}
+    def leaner(self) -> "Tiles":
+        """Sizes that need less shared memory."""
+        if self.ahead > 2:
+            return dataclasses.replace(self, ahead=self.ahead - 1)
+        if self.stages > 2:
+            return dataclasses.replace(self, stages=self.stages - 1)
+        return dataclasses.replace(self, rows=self.rows // 2)
 
 
 class Problem(NamedTuple):
@@ -82,51 +136,67 @@ class Problem(NamedTuple):
     @property
     def key(self) -> str:
         """Its entry in a table, which serves every row count up to the next power of two."""
-        rows = _power_of_two(self.rows)
+        rows = 1 if self.rows == 1 else _power_of_two(self.rows)
         return f"{self.bits} bits, {self.stack} x {rows} x {self.inputs} x {self.outputs}"
 
 
-def choose(problem: Problem, card: Card) -> Tiles | None:
-    """The tiles to use, or None to decode the weight once and call the dense product."""
-    default = by_rule(problem, card) if problem.rows <= MOST_FUSED_ROWS else None
-    return _table(table_path(card)).get(problem.key, default)
+def choose(problem: Problem, card: Card) -> Strips | Tiles | None:
+    """The sizes to use, or None to decode the weight once and call the dense product."""
+    return _table(table_path(card)).get(problem.key, by_rule(problem, card))
 
 
-def by_rule(problem: Problem, card: Card) -> Tiles:
-    """Few rows want many light blocks. Many rows want wide ones, which read x fewer times."""
-    rows = min(_power_of_two(problem.rows), 64)  # With more, some formats run out of registers.
-    outputs = 128 if rows == 64 and problem.bits <= 6 else 64
-    inputs = 256 if outputs == 64 and problem.bits <= 5 else 128
-    if inputs == 128 and not card.has_copy_engine:
-        rows = max(rows, 16)  # Mosaic's cp.async moves no less than 4 KiB.
-    blocks = problem.stack * -(-problem.rows // rows) * -(-problem.outputs // outputs)
-    wanted = card.cores * (_BLOCKS_PER_CORE if rows < 64 else 1) / blocks
-    allowed = problem.inputs / max(_FEWEST_STEPS * inputs, 32 * rows)
-    splits = max(n for n in SIZES["splits"] if n == 1 or (n < 2 * wanted and n <= allowed))
-    return Tiles(rows, outputs, inputs, splits)
+def by_rule(problem: Problem, card: Card) -> Strips | Tiles:
+    return _strips(problem, card) if problem.rows <= 16 else _tiles(problem, card)
+
+
+def blocks(problem: Problem, sizes: Strips | Tiles) -> int:
+    """How many a launch has."""
+    if isinstance(sizes, Strips):
+        return problem.stack * -(-problem.outputs // sizes.outputs)
+    columns = -(-problem.outputs // (sizes.outputs * sizes.warpgroups))
+    return problem.stack * sizes.splits * columns * -(-problem.rows // sizes.rows)
+
+
+def _strips(problem: Problem, card: Card) -> Strips:
+    outputs = 32 if problem.stack * problem.outputs >= 32 * card.cores else 16
+    sizes = Strips(_power_of_two(problem.rows), outputs, 4)
+    most = min(32 * card.cores / blocks(problem, sizes), problem.inputs / 128)
+    return dataclasses.replace(sizes, warps=max(n for n in (4, 8, 16) if n == 4 or n <= most))
+
+
+def _tiles(problem: Problem, card: Card) -> Tiles:
+    sizes = Tiles(min(_power_of_two(problem.rows), 128), 64, 2 if card.has_copy_engine else 1)
+    most = min(card.cores / blocks(problem, sizes), problem.inputs / 512)
+    splits = max(n for n in Tiles.CHOICES["splits"] if n == 1 or n <= most)
+    return dataclasses.replace(sizes, splits=splits)
 
 
 def table_path(card: Card) -> Path:
     return TABLES / f"{re.sub('[^a-z0-9]+', '-', card.name.lower())}.json"
 
 
-def record(problem: Problem, card: Card, tiles: Tiles | None) -> None:
+def record(problem: Problem, card: Card, sizes: Strips | Tiles | None) -> None:
     """Puts an entry in the card's table."""
     path = table_path(card)
-    table = _table(path) | {problem.key: tiles}
+    table = _table(path) | {problem.key: sizes}
     path.parent.mkdir(exist_ok=True)
     entries = {key: value and dataclasses.asdict(value) for key, value in sorted(table.items())}
-    path.write_text(json.dumps(entries, indent=1) + "\n")
+    lines = (f" {json.dumps(key)}: {json.dumps(entry)}" for key, entry in entries.items())
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
     _table.cache_clear()
 
 
 @functools.cache
-def _table(path: Path) -> dict[str, Tiles | None]:
+def _table(path: Path) -> dict[str, Strips | Tiles | None]:
     try:
         entries = json.loads(path.read_text()) if path.exists() else {}
-        return {key: None if sizes is None else Tiles(**sizes) for key, sizes in entries.items()}
+        return {key: None if sizes is None else _parsed(sizes) for key, sizes in entries.items()}
     except (AttributeError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged ({error}). Delete it, or tune again.") from None
+
+
+def _parsed(sizes: dict[str, int]) -> Strips | Tiles:
+    return Strips(**sizes) if "warps" in sizes else Tiles(**sizes)
 
 
 def _power_of_two(rows: int) -> int:

@@ -9,8 +9,7 @@ clamped to the array, which is all that edge tiles need: the activations there a
 
 import dataclasses
 import functools
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -19,25 +18,25 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.decode import BLOCK, MINUS_ZERO, Format, decode, input_order, pair_of
-from pallas_kernels.threads import Ref, Threads
+from pallas_kernels.threads import Index, Ref, Threads, quotient
 
 PANEL = 16
 CHUNK = 4 * BLOCK
 
 
 class Packing(NamedTuple):
-    """All that is static about a weight.
+    """All that is static about weights that multiply the same activations.
 
     Attributes:
-        format: What its codes mean.
-        shape: Its inputs and outputs, without padding.
+        format: What their codes mean.
+        outputs: Of each weight, without padding.
         tile: The inputs and outputs that share a `scale`, a `zero` and an `offset`. The first is
             a multiple of 16, or all the inputs.
         outer_tile: The same for `outer_scale` and `outer_offset`.
     """
 
     format: Format
-    shape: tuple[int, int]
+    outputs: tuple[int, ...]
     tile: tuple[int, int]
     outer_tile: tuple[int, int]
 
@@ -54,28 +53,100 @@ def chunk_order(format: Format) -> np.ndarray:
     return (input_order(format)[:, None] + np.arange(0, CHUNK, BLOCK)[:, None]).ravel()
 
 
+class Source(NamedTuple):
+    """Weights that multiply the same activations.
+
+    Attributes:
+        parts: Under each name, that array of every weight, or its reference.
+    """
+
+    packing: Packing
+    parts: Mapping[str, Sequence[Ref]]
+
+    @property
+    def bits(self) -> int:
+        return self.packing.format.bits
+
+    @property
+    def codes(self) -> Sequence[Ref]:
+        return self.parts["codes"]
+
+    @property
+    def grids(self) -> dict[str, Sequence[Ref]]:
+        return {name: grids for name, grids in self.parts.items() if name != "codes"}
+
+    def tile(self, name: str) -> tuple[int, int]:
+        return self.packing.outer_tile if "outer" in name else self.packing.tile
+
+    def entries(self, name: str) -> int:
+        """How many a grid has for a block: two, if a tile may end halfway through."""
+        return 2 if self.tile(name)[0] % BLOCK and self.parts[name][0].shape[1] > 1 else 1
+
+    def has_runs(self, name: str, width: int) -> bool:
+        """Whether a thread's entries lie side by side, and are aligned for one load."""
+        aligned = all(grid.shape[2] % width == 0 for grid in self.parts[name])
+        return aligned and self.tile(name)[1] == 1
+
+
 @dataclasses.dataclass(frozen=True)
 class Reader:
-    """Reads the outputs from `first_output` on, in one `member` of a stack of weights."""
+    """Reads one of several weights.
+
+    Attributes:
+        which: The weight to read.
+        member: The matrix in its stack.
+        first_output: Of each thread's warp, which serves `8 * width` outputs.
+    """
 
     threads: Threads
-    packing: Packing
-    parts: Mapping[str, Ref]
+    source: Source
+    which: jax.Array | int
     member: jax.Array
     first_output: jax.Array
 
     def fetch(self, chunk: jax.Array) -> Fetched:
         """Starts the loads for 128 inputs. Nothing waits for them until `pairs`."""
-        output, block = self.threads.position()
-        member = jnp.zeros_like(block) + self.member
-        block = jnp.minimum(block + 4 * chunk, self.parts["codes"].shape[1] - 1)
-        index = member, block, output + self.first_output
-        grids = {name: self._entries(name, *index) for name in self.parts if name != "codes"}
-        return Fetched(self._words(*index), grids)
+        source, thread = self.source, self.threads.position()[0]
+        output = (thread >> 2 & 7) * self.threads.width
+        word = (output & -PANEL) * source.bits + (output & PANEL - 1)
+        reach = self.threads.width + PANEL * (source.bits - 1)
+        index = self.warp_words(4 * chunk + (thread & 3), word, reach)
+        words = [
+            self.threads.gather_runs(source.codes, index, PANEL * n) for n in range(source.bits)
+        ]
+        return Fetched(words, {name: self.entries(name, chunk) for name in source.grids})
+
+    def warp_words(self, block: jax.Array, word: jax.Array, count: int) -> Index:
+        """Where `count` words start, `word` into what the warp serves of a block."""
+        codes = self.source.codes
+        last = pick(self.which, [each.shape[2] - count for each in codes])
+        word = jnp.minimum(self.first_output * self.source.bits + word, last)
+        return self.which, self.member, jnp.minimum(block, codes[0].shape[1] - 1), word
+
+    def entries(self, name: str, chunk: jax.Array) -> list[jax.Array]:
+        threads = self.threads
+        gather = (
+            threads.gather_runs if self.source.has_runs(name, threads.width) else threads.gather
+        )
+        return [gather(self.source.parts[name], index) for index in self.places(name, chunk)]
+
+    def places(self, name: str, chunk: jax.Array) -> list[Index]:
+        """Where a grid holds each thread's one or two entries."""
+        source, width, (thread, slot) = self.source, self.threads.width, self.threads.position()
+        grids, (rows, columns), halves = source.parts[name], source.tile(name), source.entries(name)
+        step = width if source.has_runs(name, width) else 1
+        output = self.first_output + (thread >> 2 & 7) * width + slot
+        last = pick(self.which, [grid.shape[2] - step for grid in grids])
+        column = jnp.minimum(quotient(output, columns), last)
+        starts = ((4 * chunk + (thread & 3)) * halves + half for half in range(halves))
+        found = (quotient(start, max(rows * halves // BLOCK, 1)) for start in starts)
+        return [
+            (self.which, self.member, jnp.minimum(r, grids[0].shape[1] - 1), column) for r in found
+        ]
 
     def pairs(self, fetched: Fetched) -> Iterator[jax.Array]:
         """The block's 16 pairs of weights."""
-        threads, format = self.threads, self.packing.format
+        threads, format = self.threads, self.source.packing.format
         halves = max(map(len, fetched.grids.values()))
         factors = [self._factors(fetched, half) for half in range(halves)]
         one, largest = pair_of(1, threads.dtype), float(jnp.finfo(threads.dtype).max)
@@ -91,30 +162,13 @@ class Reader:
                 )
             yield value
 
-    def _words(self, member: jax.Array, block: jax.Array, output: jax.Array) -> list[jax.Array]:
-        codes, bits = self.parts["codes"], self.packing.format.bits
-        output = jnp.minimum(output, codes.shape[2] // bits - self.threads.width)
-        index = member, block, (output & -PANEL) * bits + (output & PANEL - 1)
-        return [self.threads.gather_runs(codes, index, PANEL * word) for word in range(bits)]
-
-    def _entries(
-        self, name: str, member: jax.Array, block: jax.Array, output: jax.Array
-    ) -> list[jax.Array]:
-        grid = self.parts[name]
-        rows, columns = self.packing.outer_tile if "outer" in name else self.packing.tile
-        span = BLOCK if grid.shape[1] == 1 else math.gcd(rows, BLOCK)
-        column = _tile_index(output, columns, grid.shape[2])
-        starts = [block * BLOCK + start for start in range(0, BLOCK, span)]
-        found = [_tile_index(start, rows, grid.shape[1]) for start in starts]
-        return [self.threads.gather(grid, (member, row, column)) for row in found]
-
     def _factors(self, fetched: Fetched, half: int) -> dict[str, jax.Array]:
         """What to add to the values, multiply them by, and add again, as pairs."""
         grids = {
-            name: _to_float32(entries[half % len(entries)], self.parts[name].dtype)
+            name: _to_float32(entries[half % len(entries)], self.source.parts[name][0].dtype)
             for name, entries in fetched.grids.items()
         }
-        unit = self.packing.format.unit
+        unit = self.source.packing.format.unit
         units = {"zero": -1 / unit, "scale": unit, "offset": 1.0}
         return {
             name: self.threads.to_pair(grids[name] * (grids.get(f"outer_{name}", 1.0) * factor))
@@ -123,11 +177,13 @@ class Reader:
         }
 
 
-def _tile_index(position: jax.Array, side: int, tiles: int) -> jax.Array:
-    if tiles == 1:
-        return position * 0
-    quotient = position.astype(jnp.uint32) // side
-    return jnp.minimum(quotient.astype(jnp.int32), tiles - 1)
+def pick(which: jax.Array | int, options: Sequence[int]) -> jax.Array | int:
+    """`options[which]`, with no look-up in memory."""
+    value: jax.Array | int = options[0]
+    for number, option in enumerate(options):
+        if option != options[0]:
+            value = jnp.where(which == number, option, value)
+    return value
 
 
 def _to_float32(bits: jax.Array, dtype: np.dtype) -> jax.Array:

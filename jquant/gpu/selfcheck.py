@@ -17,7 +17,8 @@ from jquant.layout import LAYOUTS
 from jquant.ops.decode import dequantize
 from jquant.scheme import grid_shape
 from jquant.spec import GRIDS, Spec
-from pallas_kernels.tiles import Card, Tiles
+from pallas_kernels.tiles import Card, Strips, Tiles
+from pallas_kernels.weights import CHUNK
 
 
 class Variant(NamedTuple):
@@ -25,15 +26,18 @@ class Variant(NamedTuple):
 
     spec: Spec
     grids: tuple[tuple[str, np.dtype], ...]
-    tiles: Tiles
+    sizes: Strips | Tiles
     card: Card
 
 
-def failure(q: QuantArray, tiles: Tiles, card: Card) -> str | None:
+def failure(q: QuantArray, sizes: Strips | Tiles, card: Card) -> str | None:
     """How the kernel for activations of type `q.dtype` goes wrong, or None if it does not."""
     grids = tuple((name, part.dtype) for name, part in parts(q).items() if name in GRIDS)
-    tiles = dataclasses.replace(tiles, splits=min(tiles.splits, 2))
-    return _failure(Variant(q.spec._replace(size=(0, 0)), grids, tiles, card))
+    if isinstance(sizes, Tiles):
+        sizes = dataclasses.replace(sizes, splits=min(sizes.splits, 2))
+    # Whether a thread's scales are aligned for one load depends on the outputs.
+    outputs = 136 + q.shape[-1] % 8
+    return _failure(Variant(q.spec._replace(size=(0, outputs)), grids, sizes, card))
 
 
 @functools.cache
@@ -51,13 +55,14 @@ def _failure(variant: Variant) -> str | None:
 
 def _error(variant: Variant, device: jax.Device) -> float:
     """On a stack of two, with a partial tile on each axis and enough steps to reuse a buffer."""
-    spec, grids, tiles, card = variant
+    spec, grids, sizes, card = variant
     rng = np.random.default_rng(0)
-    shape = 2, 3 * tiles.inputs * tiles.splits - 40, tiles.outputs + 7
+    shares = sizes.warps if isinstance(sizes, Strips) else sizes.splits
+    shape = 2, CHUNK * shares * (sizes.stages + 2) - 40, spec.size[1]
     with jax.default_device(device):
         q = sample(spec, grids, shape, rng)
-        x = rng.normal(size=(2, tiles.rows + 1, shape[1])).astype(spec.dtype)
-        got = np.asarray(kernel.product(jnp.asarray(x), q, tiles, card), np.float32)
+        x = rng.normal(size=(2, sizes.rows - 1, shape[1])).astype(spec.dtype)
+        got = np.asarray(kernel.product(jnp.asarray(x), q, sizes, card), np.float32)
         want = x.astype(np.float32) @ np.asarray(dequantize(q, jnp.float32))
     return float(np.max(np.abs(got - want) / (np.abs(want) + want.std())))
 

@@ -39,14 +39,20 @@ def unavailable() -> str | None:
     return None
 
 
-def obstacle(q: QuantArray, dtype: jnp.dtype) -> str | None:
-    """Why no kernel multiplies activations of this type by this weight."""
+def narrowed(dtype: jnp.dtype) -> jnp.dtype:
+    """The type in which a kernel multiplies activations of this type."""
+    return jnp.dtype(jnp.bfloat16) if dtype == jnp.float32 else dtype
+
+
+def obstacle(q: QuantArray, dtype: jnp.dtype, fast: bool) -> str | None:
+    """Why no kernel multiplies activations of this type, which it may round if `fast`."""
     if q.spec.layout != "panels":
         return f"the GPU kernels do not read the layout {q.spec.layout!r}; call jquant.relayout"
-    if dtype == jnp.float32:
+    if dtype != narrowed(dtype) and not fast:
         return (
             "the GPU kernels compute in bfloat16 or float16, and this product is float32; pass "
-            "dtype=jnp.bfloat16 to the layer, or cast both x and the weight with astype"
+            "dtype=jnp.bfloat16 or precision='fast' to the layer, or cast both x and the weight "
+            "with astype"
         )
     row, (inputs, outputs) = q.scheme.row, matrix_size(q)
     if row.kind == "table" and row.bits != 4:

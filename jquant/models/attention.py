@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jquant.cpu import ffi, library
+from jquant.gpu import fusions
 from jquant.models.cache import Held, LayerCache, Rounded, as_floats, extend
 from jquant.models.parts import Settings
 
@@ -47,16 +48,33 @@ def attend(
     settings: Settings,
 ) -> tuple[jax.Array, LayerCache | None]:
     """Takes [batch, tokens, heads, depth], the queries scaled, and gives [batch, tokens, width]."""
+    if cache is None or settings.implementation == "xla":
+        return _attend(queries, keys, values, view, cache)
+    if settings.on_gpu and not isinstance(cache[0], Rounded) and fusions.attends(queries, cache[0]):
+        return _attend_on_gpu(queries, keys, values, view, cache)
+    cpu_kernel = queries.shape[-1] % 16 == 0 and not library.obstacle()
+    return _attend(queries, keys, values, view, cache, cpu_kernel)
+
+
+def _attend(
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    view: View,
+    cache: LayerCache | None,
+    cpu_kernel: bool = False,
+) -> tuple[jax.Array, LayerCache | None]:
     new = keys.swapaxes(1, 2), values.swapaxes(1, 2)
     seen: LayerCache = new
     if cache is not None:
         seen = extend(cache[0], new[0], view.start), extend(cache[1], new[1], view.start)
         cache = None if isinstance(cache[0], Rounded) and cache[0].codes is None else seen
-    batch, tokens, heads, depth = queries.shape
-    fused = cache is not None and settings.implementation != "xla" and depth % 16 == 0
-    fused = fused and not library.obstacle() and not ffi.is_explicitly_sharded(queries, seen)
+    fused = cpu_kernel and cache is not None and not ffi.is_explicitly_sharded(queries, seen)
     mixed = (_fused_attention if fused else xla_attention)(queries, *seen, view.allowed)
-    return mixed.reshape(batch, tokens, heads * depth), cache
+    return mixed.reshape(*queries.shape[:2], -1), cache
+
+
+_attend_on_gpu = fusions.fused(_attend, fusions.attend)
 
 
 def xla_attention(queries: jax.Array, keys: Held, values: Held, allowed: jax.Array) -> jax.Array:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 
 from jquant.models.architecture import ACTIVATIONS, Architecture
 from jquant.models.attention import View, attend
@@ -43,15 +44,22 @@ class Mlp(Part):
 
 
 class Block(Part):
+    """The last `branch` comes and goes apart from x, so that the next norm can add it."""
+
     @nn.compact
     def __call__(
-        self, x: jax.Array, rotation: Rotation, view: View, cache: LayerCache | None
-    ) -> Output:
+        self,
+        branch: jax.Array,
+        x: jax.Array,
+        rotation: Rotation,
+        view: View,
+        cache: LayerCache | None,
+    ) -> tuple[jax.Array, jax.Array, LayerCache | None]:
+        x, normed = self.add_and_normalize("input_layernorm", x, branch)
         attention = Attention(self.model, self.settings, name="self_attn")
-        mixed, cache = attention(_norm(self, "input_layernorm")(x), rotation, view, cache)
-        x += mixed
-        mlp = Mlp(self.model, self.settings, name="mlp")
-        return x + mlp(_norm(self, "post_attention_layernorm")(x)), cache
+        branch, cache = attention(normed, rotation, view, cache)
+        x, normed = self.add_and_normalize("post_attention_layernorm", x, branch)
+        return Mlp(self.model, self.settings, name="mlp")(normed), x, cache
 
 
 class Body(Part):
@@ -67,13 +75,14 @@ class Body(Part):
         caches: Sequence[LayerCache | None],
     ) -> tuple[jax.Array, nn.Embed, list[LayerCache]]:
         assert self.model.rope is not None
-        x, table = self.look_up(self.TABLE, ids)
-        rotation, updated = self.model.rope.rotation(positions), []
+        branch, table = self.look_up(self.TABLE, ids)
+        x, rotation, updated = jnp.zeros_like(branch), self.model.rope.rotation(positions), []
         block = Block(self.model, self.settings, parent=None)
         for index, (view, cache) in enumerate(zip(views, caches, strict=True)):
-            x, cache = self.block(block, f"layers_{index}", x, rotation, view, cache)
+            args = branch, x, rotation, view, cache
+            branch, x, cache = self.block(block, f"layers_{index}", *args)
             updated.append(cache)
-        return _norm(self, "norm")(x), table, updated
+        return self.add_and_normalize("norm", x, branch)[1], table, updated
 
     @staticmethod
     def slots(model: Architecture) -> Iterator[Slot]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -12,10 +12,12 @@ import numpy as np
 
 from jquant.activations import CacheRounding
 from jquant.array import is_packed
+from jquant.gpu import fusions
 from jquant.linen.layers import QuantDense, QuantEmbed, dense_each
 from jquant.models.architecture import Architecture
 from jquant.models.split import Split
 from jquant.models.streaming import fetched, streamed
+from jquant.ops.backends import default_platform
 from jquant.ops.matmul import Precision
 
 
@@ -41,6 +43,11 @@ class Settings:
     implementation: str
     kv_cache: CacheRounding | None = None
     split: Split | None = None
+
+    @property
+    def on_gpu(self) -> bool:
+        """Whether to offer the GPU's kernels for the small steps between the products."""
+        return self.implementation != "xla" and default_platform() == "cuda"
 
 
 class _FloatEmbed(nn.Embed):
@@ -71,6 +78,11 @@ class Part(nn.Module):
         layer = self._dense(name, features, biased=False)
         y = split.summed((*self.path, name), params["kernel"], layer, x)
         return y + params["bias"] if "bias" in params else y
+
+    def add_and_normalize(self, name: str, x: jax.Array, branch: jax.Array) -> Sequence[jax.Array]:
+        """`x + branch`, and that through the named RMS norm."""
+        fused = self.settings.on_gpu and fusions.normalizes(x)
+        return _add_and_normalize(self.model.epsilon, fused)(x, branch, self._params(name)["scale"])
 
     def look_up(self, name: str, ids: jax.Array) -> tuple[jax.Array, nn.Embed]:
         """The rows of a table, and its layer."""
@@ -110,6 +122,16 @@ class Part(nn.Module):
 
     def _kernel_options(self) -> dict[str, Any]:
         return dict(precision=self.settings.precision, implementation=self.settings.implementation)
+
+
+@functools.cache
+def _add_and_normalize(epsilon: float, fused: bool) -> Callable[..., Sequence[jax.Array]]:
+    def definition(x: jax.Array, branch: jax.Array, scale: jax.Array) -> list[Any]:
+        norm = nn.RMSNorm(epsilon, x.dtype, parent=None)
+        return [x := x + branch, norm.apply({"params": {"scale": scale}}, x)]
+
+    kernel = functools.partial(fusions.add_and_normalize, epsilon=epsilon)
+    return fusions.fused(definition, kernel) if fused else definition
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -41,9 +41,13 @@ class Rope:
         def turn(angles: jax.Array) -> Rotation:
             return jnp.cos(angles) * self.gain, jnp.sin(angles) * self.gain
 
-        # XLA would copy the sines and cosines into every layer, and compute them there again. It
-        # sees through an optimization barrier, but not through a branch.
-        return lax.cond(length.max() > 1, turn, lambda a: turn(jnp.zeros_like(a)), angles)
+        # XLA would copy the sines and cosines into every layer, and compute them there again. On a
+        # CPU it sees through an optimization barrier, and on a GPU a branch waits for the host.
+        return lax.platform_dependent(
+            angles,
+            cpu=lambda a: lax.cond(length.max() > 1, turn, lambda a: turn(jnp.zeros_like(a)), a),
+            default=lambda a: lax.optimization_barrier(turn(a)),
+        )
 
     def _frequencies(self, length: jax.Array) -> jax.Array:
         short = jnp.array(self.frequencies, jnp.float32)

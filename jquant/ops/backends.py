@@ -24,7 +24,7 @@ class Backend(NamedTuple):
 
     Attributes:
         platform: Where it runs, as `lax.platform_dependent` names it.
-        obstacle: (weight, activations' type) to why it cannot serve them, or None if it can.
+        obstacle: (weight, activations' type, fast) to why it cannot serve them, or None.
         matmul: (x [*stack, rows, in], weights [*stack, in, out], fast, whether XLA may stand in)
             to each product, in x's type. No weight is transposed or has an `order`, and there is
             at least one row.
@@ -32,7 +32,7 @@ class Backend(NamedTuple):
     """
 
     platform: str
-    obstacle: Callable[[QuantArray, jnp.dtype], str | None]
+    obstacle: Callable[[QuantArray, jnp.dtype, bool], str | None]
     matmul: Callable[[jax.Array, Weights, bool, bool], list[jax.Array]]
     unavailable: Callable[[], str | None] = lambda: None
 
@@ -44,7 +44,7 @@ def _cpu_matmul(x: jax.Array, weights: Weights, fast: bool, _: bool) -> list[jax
 
 
 BACKENDS = {
-    "cpu": Backend("cpu", ffi.obstacle, _cpu_matmul),
+    "cpu": Backend("cpu", lambda q, dtype, _: ffi.obstacle(q, dtype), _cpu_matmul),
     "pallas": Backend(
         "cuda",
         support.obstacle,
@@ -55,22 +55,22 @@ BACKENDS = {
 IMPLEMENTATIONS = ("auto", "xla", *BACKENDS)
 
 
-def obstacle(name: str, q: QuantArray, dtype: jnp.dtype) -> str | None:
+def obstacle(name: str, q: QuantArray, dtype: jnp.dtype, fast: bool) -> str | None:
     """Why the named back end cannot compute `x @ q`, or None if it can."""
     if q.spec.transposed:
         return (
             "the product contracts the axis that is not grouped; quantize with `axis` set to the "
             "contracted axis"
         )
-    return BACKENDS[name].unavailable() or BACKENDS[name].obstacle(q, dtype)
+    return BACKENDS[name].unavailable() or BACKENDS[name].obstacle(q, dtype, fast)
 
 
-def choose(implementation: str, q: QuantArray, dtype: jnp.dtype) -> tuple[str, ...]:
+def choose(implementation: str, q: QuantArray, dtype: jnp.dtype, fast: bool) -> tuple[str, ...]:
     """The back ends to offer, at most one a platform. With "auto", XLA serves the rest."""
     if implementation == "xla":
         return ()
     if implementation != "auto":
-        if reason := obstacle(implementation, q, dtype):
+        if reason := obstacle(implementation, q, dtype, fast):
             raise ValueError(
                 f"implementation={implementation!r} cannot multiply by {q!r}: {reason}. "
                 "implementation='auto' falls back to XLA."
@@ -82,7 +82,7 @@ def choose(implementation: str, q: QuantArray, dtype: jnp.dtype) -> tuple[str, .
             "decodes its whole weight, which takes time and memory. If the float weights fit, "
             "decode them once with jquant.dequantize. implementation='xla' silences this."
         )
-    reasons = {name: obstacle(name, q, dtype) for name in BACKENDS}
+    reasons = {name: obstacle(name, q, dtype, fast) for name in BACKENDS}
     for name, reason in reasons.items():
         if reason and BACKENDS[name].platform == default_platform():
             by = "" if reason == BACKENDS[name].unavailable() else f" by {q.scheme}"

@@ -1,6 +1,8 @@
 """The gathered product: each row of x names the member of a stack that it multiplies."""
 
+import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,6 +11,7 @@ from jax import lax
 
 from jquant.array import QuantArray
 from jquant.cpu import ffi
+from jquant.gpu import binding
 from jquant.ops.decode import resolve_indices
 from jquant.ops.rules import Plan, differentiable, planned_matmul
 from jquant.sharding import ops as over_mesh
@@ -44,7 +47,7 @@ def _gathered_matmul(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) 
     if index.ndim:
         index = jnp.broadcast_to(index, x.shape[:-1]).ravel()
     product = functools.partial(_by_slices, plan=plan)
-    if "cpu" in plan.backends and x.size:
+    if plan.backends and x.size:
         kernel = functools.partial(_kernel, plan=plan)
         product = differentiable(_batchable(kernel, product), product)
     return product(flat, q, index).reshape(*x.shape[:-1], q.shape[-1])
@@ -53,30 +56,54 @@ def _gathered_matmul(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) 
 def _by_slices(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) -> jax.Array:
     """The definition, which copies a packed member for each row, or for each member if fewer."""
 
-    def member_product(x: jax.Array, member: jax.Array) -> jax.Array:
-        weight = jax.tree.map(lambda part: part[member], q)
-        return planned_matmul(x, (weight,), plan)[0]
+    def product(x: jax.Array, members: jax.Array) -> jax.Array:
+        return planned_matmul(x, (jax.tree.map(lambda part: part[members], q),), plan)[0]
+
+    return _by_members(product, x, q, index)
+
+
+def _by_members(
+    product: Callable[[jax.Array, jax.Array], jax.Array],
+    x: jax.Array,
+    q: QuantArray,
+    index: jax.Array,
+) -> jax.Array:
+    """`product` multiplies x [*stack, rows, in] by the members [*stack] that it is given."""
 
     def add_member(member: jax.Array, y: jax.Array) -> jax.Array:
-        return jnp.where(index[:, None] == member, member_product(x, member), y)
+        return jnp.where(index[:, None] == member, product(x, member), y)
 
     if index.ndim == 0:
-        y = member_product(x, index)
+        y = product(x, jnp.maximum(index, 0))
     elif len(x) <= q.shape[0]:
-        y = jax.vmap(member_product)(x, index)
+        y = product(x[:, None], jnp.maximum(index, 0))[:, 0]
     else:
         y = lax.fori_loop(0, q.shape[0], add_member, jnp.zeros((len(x), q.shape[-1]), x.dtype))
     return jnp.where(index[..., None] >= 0, y, jnp.nan)
 
 
 def _kernel(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) -> jax.Array:
-    def cpu(x: jax.Array, q: QuantArray, index: jax.Array) -> jax.Array:
-        if q.order is not None:
-            x = jnp.take_along_axis(x, jnp.atleast_2d(q.order[index]), axis=-1)
-        return ffi.gathered_matmul(x, q, jnp.broadcast_to(index, len(x)), plan.fast)
+    """The back ends are given the whole stack, and read only the members that are named."""
+    offered = {"cpu": ("cpu", _on_cpu), "pallas": ("cuda", _on_gpu)}
+    kernels = dict(offered[name] for name in plan.backends) | {"default": _by_slices}
+    branches = {name: functools.partial(kernel, plan=plan) for name, kernel in kernels.items()}
+    return lax.platform_dependent(x, q, index, **branches)
 
-    default = functools.partial(_by_slices, plan=plan)
-    return lax.platform_dependent(x, q, index, cpu=cpu, default=default)
+
+def _on_cpu(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) -> jax.Array:
+    if q.order is not None:
+        x = jnp.take_along_axis(x, jnp.atleast_2d(q.order[index]), axis=-1)
+    return ffi.gathered_matmul(x, q, jnp.broadcast_to(index, len(x)), plan.fast)
+
+
+def _on_gpu(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) -> jax.Array:
+    def product(x: jax.Array, members: jax.Array) -> jax.Array:
+        if q.order is not None:
+            x = jnp.take_along_axis(x, q.order[members][..., None, :], axis=-1)
+        stored = dataclasses.replace(q, order=None)
+        return binding.matmul(x, (stored,), plan.fall_back, members.astype(jnp.int32))[0]
+
+    return _by_members(product, x, q, index)
 
 
 def _batchable(kernel: Any, definition: Any) -> Any:

@@ -39,7 +39,8 @@ def matmul(
         implementation: `"xla"`, or a fused back end (`"cpu"`, `"pallas"`), which raises if it
             cannot serve. `"auto"` takes the fused one for the platform, or else XLA with a warning.
         precision: `"exact"` differs from the float product only by float rounding. `"fast"` lets
-            a back end round the activations to int8, in blocks of 32, and a table such as nf4's.
+            a back end round the activations, and a table such as nf4's: on a CPU to int8, in
+            blocks of 32, and on a GPU from float32 to bfloat16.
         index: For a stack [members, in, out], the member that each row multiplies: integers that
             broadcast to `x.shape[:-1]`. As in `take`, one out of range gives NaN.
     """
@@ -95,5 +96,6 @@ def _plan(x: jax.Array, q: QuantArray, implementation: str, precision: Precision
             f"{q.shape[-2]} features."
         )
     dtype = float_dtype(jnp.result_type(x, q.dtype))
-    names = backends.choose(implementation, q, dtype)
-    return Plan(dtype, names, fall_back=implementation == "auto", fast=precision == "fast")
+    fast = precision == "fast"
+    names = backends.choose(implementation, q, dtype, fast)
+    return Plan(dtype, names, fall_back=implementation == "auto", fast=fast)

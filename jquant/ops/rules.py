@@ -40,7 +40,8 @@ class Plan(NamedTuple):
         if not self.backends:
             return self
         asked = "auto" if self.fall_back else self.backends[0]
-        served = [backends.choose(asked, q, self.dtype) for q in weights]
+        # The precision has had its say in `backends` already.
+        served = [backends.choose(asked, q, self.dtype, fast=True) for q in weights]
         return self._replace(
             backends=tuple(n for n in self.backends if all(n in s for s in served))
         )

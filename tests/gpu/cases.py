@@ -9,7 +9,9 @@ import numpy as np
 import jquant
 from jquant.array import from_plain, parts, to_plain
 from jquant.gpu import kernel
+from jquant.ops.matmul import matmul_each
 from jquant.scheme import grid_shape
+from pallas_kernels.tiles import Strips
 from tests import reference
 
 DTYPES = jnp.bfloat16, jnp.float16
@@ -53,12 +55,28 @@ def with_every_code(name, inputs, outputs):
     return from_plain(tensor), reference.decode(tensor)
 
 
-def worst_weight(name, dtype, tiles, card):
-    """Reads each weight back by multiplying with the identity. Above 1 is more than rounding."""
-    inputs, outputs = (560 if "g512" in name else 2 * tiles.inputs + 24), 70
+def worst_weight(name, dtype, sizes, card, rows=None, steps=3):
+    """Reads weights back by multiplying with rows of the identity, by default all of them.
+
+    The loop over the inputs takes `steps`, the last of them ragged. Above 1 is more than rounding.
+    """
+    stride = 128 * (sizes.warps if isinstance(sizes, Strips) else sizes.splits)
+    inputs, outputs = max(stride * (steps - 1) + 24, 560 * ("g512" in name)), 72
     q, want = with_every_code(name, inputs, outputs)
-    got = np.asarray(kernel.product(jnp.eye(inputs, dtype=dtype), q, tiles, card), np.float64)
-    return float(np.max(np.abs(got - want) / _rounding(q, want, jnp.finfo(dtype))))
+    # Evenly spread from the ragged end, and an odd distance apart, to reach every place in a block.
+    chosen = (inputs - 1 - (inputs // (rows or inputs) | 1) * np.arange(rows or inputs)) % inputs
+    got = _any_rows(np.eye(inputs, dtype=dtype)[chosen], q, sizes, card)
+    return float(np.max(np.abs(got - want[chosen]) / _rounding(q, want, jnp.finfo(dtype))[chosen]))
+
+
+def _any_rows(x, q, sizes, card):
+    """Strips take few rows, so they get a stack of them, which all name the same member."""
+    if not isinstance(sizes, Strips):
+        return np.float64(kernel.product(jnp.asarray(x), q, sizes, card))
+    stack = np.pad(x, ((0, -len(x) % sizes.rows), (0, 0))).reshape(-1, sizes.rows, x.shape[1])
+    members = jnp.zeros(len(stack), jnp.int32)
+    [y] = kernel.products(jnp.asarray(stack), [q], sizes, card, members)
+    return np.float64(y).reshape(-1, y.shape[-1])[: len(x)]
 
 
 def _rounding(q, want, info):
@@ -72,3 +90,69 @@ def _rounding(q, want, info):
     # Values are scaled to the largest weight, so that is what the smallest ones underflow against.
     floor = float(info.smallest_subnormal) * max(1, np.abs(want).max())
     return 1.5 * float(info.eps) * terms + floor
+
+
+def _worst(got, want, dtype=jnp.bfloat16):
+    """A sum's error, as a share of two roundings of its type."""
+    return reference.relative_error(got, want) / float(jnp.finfo(dtype).eps)
+
+
+def joined_weights(card):
+    """Two that share a launch, with edges inside a tile, and between them one that cannot."""
+    schemes = {40: "int4", 16: "nf4", 7: "int4"}
+    weights, values = zip(
+        *(reference.random_weight(s, 200, n) for n, s in schemes.items()), strict=True
+    )
+    weights, errors = [q.astype(jnp.bfloat16) for q in weights], []
+    for rows in 3, 20:
+        x = jnp.asarray(reference.normal(rows, 200), jnp.bfloat16)
+        ys = matmul_each(x, weights, implementation="pallas", precision="exact")
+        errors += [_worst(y, np.float64(x) @ w) for y, w in zip(ys, values, strict=True)]
+    return np.max(errors)
+
+
+def indexed_experts(card):
+    """One index for all rows, one for each, and more rows than experts; one is out of range."""
+    q, w = reference.random_weight("int4", 3, 160, 24, order=True)
+    errors = []
+    for rows, index in (18, 2), (3, [2, 7, -2]), (5, [1, 0, 3, 2, 1]):
+        x = jnp.asarray(reference.normal(rows, 160), jnp.bfloat16)
+        y = jquant.matmul(x, q.astype(x.dtype), implementation="pallas", index=np.array(index))
+        index = np.broadcast_to(index, rows)
+        valid = index < 3
+        want = np.einsum("rk,rkn->rn", np.float64(x)[valid], w[index[valid]])
+        errors += [_worst(y[valid], want), 0 if np.isnan(y[~valid]).all() else np.inf]
+    return np.max(errors)
+
+
+def fast_float32(card):
+    q, w = reference.random_weight("nf4", 96, 24)
+    x = jnp.asarray(reference.normal(2, 96), jnp.float32)
+    y = jquant.matmul(x, q, implementation="pallas", precision="fast")
+    return _worst(y, np.float64(x) @ w) if y.dtype == jnp.float32 else np.inf
+
+
+def attention(card, heads=4, kv_heads=2, depth=128, slots=301, slot=299):
+    """With holes in the mask. The second sequence sees nothing, and so gets zeros."""
+    from pallas_kernels.attention import attend
+
+    rng = np.random.default_rng(0)
+    new = jnp.asarray(rng.normal(size=(2, heads + 2 * kv_heads, depth)) / 2, jnp.bfloat16)
+    cache = [jnp.asarray(rng.normal(size=(2, kv_heads, slots, depth)), jnp.bfloat16) for _ in "kv"]
+    allowed = (np.arange(slots) <= slot) & (rng.random(slots) < 0.8) & np.array([[True], [False]])
+    allowed[0, slot] = True
+    keys, values = map(np.float64, cache)
+    queries, keys[:, :, slot], values[:, :, slot] = np.split(np.float64(new), [heads, -kv_heads], 1)
+    mixed, *written = attend(new, *cache, allowed, jnp.int32(slot), card)
+    if not all(map(np.array_equal, map(np.float64, written), (keys, values))) or mixed[1].any():
+        return np.inf
+    keys, values = (each[0].repeat(heads // kv_heads, 0) for each in (keys, values))
+    weights = np.exp(np.einsum("hd,hsd->hs", queries[0], keys)) * allowed[0]
+    return _worst(mixed[0], np.einsum("hs,hsd->hd", weights / weights.sum(1)[:, None], values))
+
+
+# Each takes a card, and gives its worst error as `worst_weight` does.
+WHOLE = {
+    check.__name__.replace("_", " "): check
+    for check in (joined_weights, indexed_experts, fast_float32, attention)
+}

@@ -17,13 +17,12 @@ from jax.experimental import topologies
 
 from pallas_kernels.tiles import Card
 
-# Each with the KiB of shared memory that a block may have.
 TARGETS = {
-    "sm_80": (Card("NVIDIA A100-SXM4-80GB", (8, 0), 108), 163),
-    "sm_89": (Card("NVIDIA L40S", (8, 9), 142), 99),
-    "sm_90": (Card("NVIDIA H100 80GB HBM3", (9, 0), 132), 227),
-    "sm_100": (Card("NVIDIA B200", (10, 0), 148), 227),
-    "sm_120": (Card("NVIDIA GeForce RTX 5090", (12, 0), 170), 99),
+    "sm_80": Card("NVIDIA A100-SXM4-80GB", (8, 0), 108),
+    "sm_89": Card("NVIDIA L40S", (8, 9), 142),
+    "sm_90": Card("NVIDIA H100 80GB HBM3", (9, 0), 132),
+    "sm_100": Card("NVIDIA B200", (10, 0), 148),
+    "sm_120": Card("NVIDIA GeForce RTX 5090", (12, 0), 170),
 }
 TOOLS = Path(sysconfig.get_path("purelib"), "nvidia/cu13/bin")
 
@@ -35,6 +34,8 @@ class Kernel(NamedTuple):
     spilled: int
     serialized: bool  # Whether ptxas had to wait after every wgmma.
     loop: list[str]  # The opcodes of the loop over the inputs.
+    listing: str
+    passes: str  # Mosaic's log of them, if MOSAIC_GPU_DUMP_MLIR_PASSES asked for one.
 
 
 class Program(NamedTuple):
@@ -43,7 +44,7 @@ class Program(NamedTuple):
     kernels: list[Kernel]  # Those of Mosaic GPU.
 
 
-def device(card, shared_kib=99):
+def device(card):
     major, minor = card.capability
     info = dict(
         core_count=card.cores,
@@ -55,8 +56,8 @@ def device(card, shared_kib=99):
         registers_per_block_limit=2**16,
         registers_per_core_limit=2**16,
         shared_memory_per_block=48 * 2**10,
-        shared_memory_per_block_optin=shared_kib * 2**10,
-        shared_memory_per_core=(shared_kib + 1) * 2**10,
+        shared_memory_per_block_optin=card.shared_bytes,
+        shared_memory_per_core=card.shared_bytes + 2**10,
         block_dim_limit_x=2**31 - 1,
         block_dim_limit_y=2**16 - 1,
         block_dim_limit_z=2**16 - 1,
@@ -77,7 +78,7 @@ def device(card, shared_kib=99):
 
 def compile_for(target, function, *arguments):
     """`arguments` are trees of arrays or of their shapes."""
-    absent = device(*TARGETS[target])
+    absent = device(TARGETS[target])
     sharding = jax.sharding.NamedSharding(jax.sharding.Mesh([absent], "card"), jax.P())
     shapes = jax.tree.map(
         lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), arguments
@@ -96,8 +97,10 @@ def _assemble(path):
     registers, spilled = (
         int(re.search(rf"(\d+) {of}", log)[1]) for of in ("registers", "bytes spill")
     )
-    loop = _loop(_run("nvdisasm", "--print-code", binary))
-    return Kernel(ptx, target, registers, spilled, "serialized" in log, loop)
+    listing = _run("nvdisasm", "--print-code", binary)
+    passes = "".join(file.read_text() for file in path.parent.glob(f"{path.stem}.mlir-passes.log"))
+    serialized = "serialized" in log
+    return Kernel(ptx, target, registers, spilled, serialized, _loop(listing), listing, passes)
 
 
 def _run(tool, *arguments):

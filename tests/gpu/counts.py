@@ -1,4 +1,4 @@
-"""Prints the instructions that the sm_90 loop spends on a weight, at 16 rows, as a table.
+"""Prints the instructions that the sm_90 loop spends on a weight, at one row, as a table.
 
 python -m tests.gpu.counts
 """
@@ -27,11 +27,11 @@ def shaped(scheme, inputs, outputs, dtype=jnp.bfloat16):
 
 
 def per_weight(scheme, dtype):
-    """Counts the whole loop, with its loads and waits. A wgmma takes 8 weights from each thread."""
-    x, q = jax.ShapeDtypeStruct((16, 4096), dtype), shaped(scheme, 4096, 14336, dtype)
+    """Counts the whole loop, with its loads and waits. An mma takes 8 weights from each thread."""
+    x, q = jax.ShapeDtypeStruct((1, 8192), dtype), shaped(scheme, 8192, 14336, dtype)
     product = functools.partial(jquant.matmul, implementation="pallas")
     [kernel] = compiler.compile_for("sm_90", product, x, q).kernels
-    return len(kernel.loop) / (8 * kernel.loop.count("HGMMA"))
+    return len(kernel.loop) / (8 * kernel.loop.count("HMMA"))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import numpy as np
 LANE, WARP = np.arange(128) % 32, np.arange(128) // 32
 ROW, PAIR = LANE // 4, LANE % 4 * 2
 FLOATS = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
-SHARED, GAP = 2**17, 2**12
+SHARED, GAP = 2**18, 2**12
 
 ARITHMETIC = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "xor")},
@@ -26,9 +26,9 @@ ARITHMETIC = {
 }
 
 
-def run(ptx, blocks, output, *inputs):
-    """Fills `output`. Touching memory outside the arrays, or unaligned, is an error."""
-    arrays = [np.ascontiguousarray(array).view(np.uint8).ravel() for array in (output, *inputs)]
+def run(ptx, blocks, parameters):
+    """The arrays after the launch. Touching memory outside them, or unaligned, is an error."""
+    arrays = [np.ascontiguousarray(array).view(np.uint8).ravel() for array in parameters]
     starts = np.cumsum([SHARED + GAP, *(-(-len(a) // GAP) * GAP + GAP for a in arrays)])
     memory = np.full(starts[-1], -1, np.int16)
     for start, array in zip(starts, arrays, strict=False):
@@ -40,7 +40,10 @@ def run(ptx, blocks, output, *inputs):
         memory[:SHARED] = 255  # Reads as NaN.
         registers = symbols | {"%ctaid.x": block, "%tid.x": np.arange(128), "__dynamic_shmem__0": 0}
         _Block(memory, registers).run(program, labels)
-    output.view(np.uint8).ravel()[:] = memory[starts[0] :][: output.nbytes]
+    return [
+        memory[start:][: array.nbytes].astype(np.uint8).view(array.dtype).reshape(array.shape)
+        for start, array in zip(starts, parameters, strict=False)
+    ]
 
 
 def _parse(ptx):
@@ -76,20 +79,25 @@ def _wrap(value, kind):
 
 class _Block:
     def __init__(self, memory, registers):
-        self.memory, self.registers, self.copies = memory, registers, []
+        self.memory, self.registers, self.groups = memory, registers, [[]]
+        self.storing = np.ones(128, bool)
 
     def run(self, program, labels):
         at = 0
         while program[at][1] != ["ret"]:
             guard, (name, *kinds), operands = program[at]
             at += 1
-            if guard:
-                [holds] = set(self.read(guard.lstrip("!")) & 1)  # The threads never diverge.
-                if holds == guard.startswith("!"):
-                    continue
-            if name == "bra":
+            holds = np.True_ if not guard else self.read(guard.lstrip("!")) & 1 != (guard[0] == "!")
+            if name == "bar" or not holds.any():
+                continue
+            if name == "bra" and not holds.all():
+                # Threads part only to leave, for want of a row to store.
+                assert program[labels[operands[0][0]]][1] == ["ret"]
+                self.storing &= ~holds
+            elif name == "bra":
                 at = labels[operands[0][0]]
-            elif name != "bar":
+            else:
+                assert holds.all() or name == "mbarrier"
                 values = getattr(self, f"_{name}", self._compute)(name, kinds, *operands)
                 if values is not None:
                     self.registers.update(zip(operands[0], values, strict=True))
@@ -151,17 +159,25 @@ class _Block:
 
     def _st(self, name, kinds, target, sources):
         data = np.stack([*map(self.read, sources)], 1).astype(f"u{int(kinds[-1][1:]) // 8}")
-        self.memory[self.span(self.read(*target), data[0].nbytes)] = data.view(np.uint8)
+        places = self.span(self.read(*target)[self.storing], data[0].nbytes)
+        self.memory[places] = data.view(np.uint8)[self.storing]
 
     def _cp(self, name, kinds, *operands):
-        """A copy lands only when it is waited for."""
+        """A copy lands only when its group is waited for."""
         if "global" in kinds:
             target, source, size = (self.read(text) for [text] in operands)
-            self.copies.append((self.span(target, size[0]), self.span(source, size[0])))
-            self.memory[self.copies[-1][0]] = 255
-        while "wait_group" in kinds and self.copies:
-            target, source = self.copies.pop()
-            self.memory[target] = self.memory[source]
+            target, source = self.span(target, size[0]), self.span(source, size[0])
+            self.groups[-1].append((target, source))
+            self.memory[target] = 255
+        elif "commit_group" in kinds:
+            self.groups.append([])
+        while "wait_group" in kinds and len(self.groups) - 1 > int(operands[0][0]):
+            for target, source in self.groups.pop(0):
+                self.memory[target] = self.memory[source]
+
+    def _mbarrier(self, name, kinds, *operands):
+        """In lockstep, every thread has arrived before any waits."""
+        return [1] if "test_wait" in kinds else None
 
     def _ldmatrix(self, name, kinds, targets, source):
         assert "trans" not in kinds

@@ -4,46 +4,63 @@ python -m tests.gpu.simulate [WEIGHT ...]
 """
 
 import itertools
+import os
+import re
 import sys
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jquant.gpu import kernel
-from pallas_kernels import matmul
-from pallas_kernels.tiles import Tiles
+from pallas_kernels.tiles import Strips, Tiles
 from tests.gpu import cases, compiler, ptx
 
-CARD, _ = compiler.TARGETS["sm_80"]
-TILES = Tiles(64, 128, 128), Tiles(32, 64, 128, 2), Tiles(64, 64, 256)
-product = kernel.product
+CARD = compiler.TARGETS["sm_80"]
+# One warpgroup each, which is all that the simulator has.
+SIZES = (
+    Strips(16, 32, 4),
+    Tiles(64, 128),
+    Strips(8, 16, 4, 3),
+    Tiles(32, 64, 1, 2),
+    Strips(8, 64, 4),
+)
+products = kernel.products
 
 
-def simulated_product(x, q, tiles, card):
-    program = compiler.compile_for("sm_80", lambda x, q: product(x, q, tiles, card), x, q)
+def simulated_products(x, weights, sizes, card, members=None):
+    def product(x, weights, members):
+        return products(x, weights, sizes, card, members)
+
+    with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_MLIR_PASSES="1"):
+        [compiled] = compiler.compile_for("sm_80", product, x, weights, members).kernels
+    # The host reads its buffers in order, and passes them to the kernel in another.
+    passed = re.findall(r"%(\d+) :", re.search(r"launch_func.* args\((.*)", compiled.passes)[1])
+    order = np.argsort(np.argsort([int(number) for number in passed]))
 
     def launcher(_, *, out_type, grid, **options):
-        def launch(x, parts):
-            output = np.full(out_type.shape, np.nan, out_type.dtype)
-            # A kernel's parameters are its output, then its inputs in order of first use.
-            grids = [parts[name] for name in sorted(parts) if name != "codes"]
-            ptx.run(program.kernels[0].ptx, *grid, output, *grids, parts["codes"], x)
-            return jnp.asarray(output)
+        def launch(operands):
+            buffers = [*jax.tree.leaves(operands), np.full(out_type.shape, np.nan, out_type.dtype)]
+            after = ptx.run(compiled.ptx, *grid, [buffers[number] for number in order])
+            return jnp.asarray(after[order.argmax()])
 
         return launch
 
-    with mock.patch.object(matmul.plgpu, "kernel", launcher), jax.disable_jit():
-        return product(x, q, tiles, card)
+    with mock.patch.object(plgpu, "kernel", launcher), jax.disable_jit():
+        return product(x, weights, members)
 
 
 def main(names):
     errors = []
-    for name, dtype, tiles in zip(names, itertools.cycle(cases.DTYPES), itertools.cycle(TILES)):
-        with mock.patch.object(kernel, "product", simulated_product):
-            errors.append(cases.worst_weight(name, dtype, tiles, CARD))
-        print(f"{name} {np.dtype(dtype)}: {errors[-1]:.2f} of the rounding allowed", flush=True)
+    for name, dtype, sizes in zip(names, itertools.cycle(cases.DTYPES), itertools.cycle(SIZES)):
+        with mock.patch.object(kernel, "products", simulated_products):
+            errors.append(cases.worst_weight(name, dtype, sizes, CARD, rows=32, steps=4))
+        print(
+            f"{name} {np.dtype(dtype)} {sizes}: {errors[-1]:.2f} of the rounding allowed",
+            flush=True,
+        )
     return not all(error <= 1 for error in errors)
 
 

@@ -71,11 +71,35 @@ def test_instructions_per_weight(format):
 def test_the_checks_notice_a_spill_and_a_float_copy():
     q = counts.shaped("int8-asym", 4096, 14336)
     x = jax.ShapeDtypeStruct((128, 4096), BF16)
-    greedy = functools.partial(kernel.product, tiles=Tiles(128, 128, 256), card=support.card())
+    greedy = functools.partial(kernel.product, sizes=Tiles(256, 128, 1), card=support.card())
     program = for_hopper(lambda x, q: (greedy(x, q), x @ jquant.dequantize(q)), x, q)
-    found = "; ".join(variants.faults("sm_90", program, q))
+    found = "; ".join(variants.faults("sm_90", program, q, 128))
     assert "spilled" in found
     assert "weight-sized temporary" in found
+
+
+@pytest.mark.parametrize("pending", [None, 2])
+def test_the_scan_notices_a_wait_that_is_missing_or_too_weak(monkeypatch, pending):
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    wait = plgpu.wgmma_wait
+    monkeypatch.setattr(plgpu, "wgmma_wait", lambda _: pending and wait(pending))
+    jax.clear_caches()
+    program, q = variants.compile_layer("sm_90", "int4", BF16, 64)
+    jax.clear_caches()
+    assert "a wgmma owns a register" in "; ".join(variants.faults("sm_90", program, q, 64))
+
+
+@pytest.mark.parametrize("rows", [(), (2,), (20,)], ids=["one index", "few rows", "many rows"])
+def test_no_expert_is_copied(rows):
+    q = jax.tree.map(
+        lambda part: jax.ShapeDtypeStruct((8, *part.shape), part.dtype),
+        cases.shaped("int4", 4096, 4096, BF16),
+    )
+    x, index = jax.ShapeDtypeStruct((*rows, 4096), BF16), jax.ShapeDtypeStruct(rows, jnp.int32)
+    program = for_hopper(lambda x, q, index: jquant.matmul(x, q, index=index), x, q, index)
+    assert len(program.kernels) == 1
+    assert program.temporary_bytes < q.nbytes / 8 / 2
 
 
 def test_offsets_are_64_bits_wide():

@@ -12,6 +12,8 @@ import pytest
 import jquant
 from jquant.gpu import support
 from jquant.ops import backends
+from jquant.ops.matmul import matmul_each
+from pallas_kernels import tiles
 from pallas_kernels.tiles import Card
 from tests.reference import random_weight
 
@@ -65,8 +67,28 @@ def test_a_kernel_can_be_exported():
 
 
 @pytest.mark.kernels
-def test_many_rows_decode_once():
-    assert KERNEL not in lowered(named, jnp.ones((257, 256), X.dtype), weight())
+def test_many_rows_are_fused_unless_the_table_says_otherwise(monkeypatch, tmp_path):
+    monkeypatch.setattr(tiles, "TABLES", tmp_path)
+    assert KERNEL in lowered(named, jnp.ones((257, 256), X.dtype), weight())
+    tiles.record(tiles.Problem(4, 1, 512, 256, 64), support.card(), None)
+    assert KERNEL not in lowered(named, jnp.ones((300, 256), X.dtype), weight())
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("schemes", "launches"), [("int4 int4 int4", 1), ("int4 int6 int4", 2)])
+def test_weights_that_are_packed_alike_share_a_launch(schemes, launches):
+    weights = [weight(name, (256, 16 + 8 * n)) for n, name in enumerate(schemes.split())]
+    each = functools.partial(matmul_each, implementation="pallas", precision="exact")
+    assert lowered(each, X, weights).count(f"custom_call @{KERNEL}") == launches
+
+
+@pytest.mark.kernels
+def test_fast_float32_reaches_the_kernel(on_a_gpu):
+    fast, x = functools.partial(jquant.matmul, precision="fast"), X.astype(jnp.float32)
+    q = weight().astype(jnp.float32)
+    assert KERNEL in lowered(fast, x, q)
+    assert jax.eval_shape(fast, x, q).dtype == jnp.float32
+    assert "precision='fast'" in str(jquant.summary({"kernel": q}))
 
 
 def on_mesh(tree, spec):
@@ -102,7 +124,7 @@ def test_a_named_kernel_refuses_the_cpu():
 @pytest.mark.parametrize(
     ("x", "q", "reason"),
     [
-        (X.astype(jnp.float32), "int4", "float32; pass dtype=jnp.bfloat16"),
+        (X.astype(jnp.float32), "int4", "float32; pass dtype=jnp.bfloat16 or precision='fast'"),
         (X, "int4-g24", "multiple of 16, not 24"),
     ],
 )

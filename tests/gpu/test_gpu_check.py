@@ -1,8 +1,14 @@
+"""Rehearses what is run on a card, so that a typo is not the first thing that one finds."""
+
+import functools
+import os
+import time
+
 import pytest
 
+from benchmarks import gpu_jobs
+from benchmarks.gpu_jobs import Failure, Job
 from tests.gpu import cases
-
-pytestmark = pytest.mark.kernels
 
 
 @pytest.fixture
@@ -12,23 +18,51 @@ def gpu_check():
     return gpu_check
 
 
-def test_it_runs_in_the_interpreter(gpu_check, tmp_path):
-    assert not gpu_check.main(["--interpret", f"--output={tmp_path}/report.md"])
+@pytest.mark.kernels
+@pytest.mark.filterwarnings("ignore:.*CPU kernels")
+@pytest.mark.on_jax("oldest")
+def test_every_part_runs_in_the_interpreter(gpu_check, tmp_path):
+    import jquant
+    from benchmarks.gpu_models import write_tiny
+
+    jquant.load_model(write_tiny(tmp_path / "float"), "nf4").save(tmp_path / "packed")
+    options = f"--interpret --workers=1 --model={tmp_path}/packed --output={tmp_path}/report.md"
+    assert not gpu_check.main(options.split())
     report = (tmp_path / "report.md").read_text()
-    assert report.count("| ok |") == 2
-    assert "| tiny | 1 |" in report
-    assert "tokens a second" in report
+    assert "not run" not in report
+    assert "| model | packed, bfloat16 | logits off by" in report
+    assert all(f"| {part} |" in report for part in gpu_check.PARTS)
 
 
+@pytest.mark.kernels
 def test_a_wrong_kernel_fails_it(gpu_check, tmp_path, monkeypatch):
-    monkeypatch.setattr(cases.kernel, "product", lambda x, q, *_, **__: x[:, :1] * 0)
-    monkeypatch.setattr(gpu_check, "time_layers", lambda *_: [])
-    monkeypatch.setattr(gpu_check, "decode_model", lambda *_: "")
-    assert gpu_check.main(["--interpret", f"--output={tmp_path}/report.md"])
+    def here(jobs, *_):
+        for job in jobs:
+            with pytest.raises(ValueError, match="of what rounding allows") as error:
+                job.run()
+            yield job, Failure(str(error.value))
+
+    monkeypatch.setattr(gpu_jobs, "results", here)
+    monkeypatch.setattr(cases, "WHOLE", {})
+    monkeypatch.setattr(cases, "_any_rows", lambda x, *_: x[:, :1] * 0)
+    assert gpu_check.main(["--interpret", "--only=correctness", f"--output={tmp_path}/report.md"])
 
 
+@pytest.mark.kernels
 def test_it_says_that_there_is_no_gpu(gpu_check, monkeypatch, capsys):
     monkeypatch.setattr(gpu_check.support, "can_run", lambda: False)
     with pytest.raises(SystemExit):
         gpu_check.main([])
     assert "JAX finds no GPU" in capsys.readouterr().err
+
+
+def test_jobs_go_on_after_an_error_and_a_crash():
+    runs = functools.partial(int, "x"), functools.partial(os._exit, 1), functools.partial(abs, -3)
+    found = [result for _, result in gpu_jobs.results([Job("", "", run) for run in runs], 1, 600)]
+    assert "ValueError: invalid literal" in found[0].message
+    assert isinstance(found[1], Failure)
+    assert found[2] == 3
+
+
+def test_a_job_that_never_ends_is_stopped_at_the_deadline():
+    assert not list(gpu_jobs.results([Job("", "", functools.partial(time.sleep, 1e6))], 1, 0.5))

@@ -7,7 +7,7 @@ import jquant
 from jquant.gpu import kernel, selfcheck, support
 from jquant.ops.definition import xla_matmul
 from pallas_kernels import decode
-from pallas_kernels.tiles import Tiles
+from pallas_kernels.tiles import Strips
 from tests.gpu import cases
 from tests.gpu.test_dispatch import KERNEL, X, lowered, named, weight
 
@@ -55,7 +55,7 @@ def test_a_kernel_that_does_not_compile_is_not_used(checks, monkeypatch):
     def broken(*_):
         raise RuntimeError("ptxas exited with code 255")
 
-    monkeypatch.setattr(kernel, "matmul", broken)
+    monkeypatch.setattr(kernel, "matvec", broken)
     with pytest.warns(jquant.FallbackWarning, match="fails to compile.*ptxas exited"):
         assert KERNEL not in lowered(jquant.matmul, X, weight())
 
@@ -71,4 +71,4 @@ def test_rounding_alone_raises_no_alarm(monkeypatch, name):
     """Samples stay within float16 and within the bound, when XLA plays the kernel."""
     monkeypatch.setattr(kernel, "product", lambda x, q, *_: xla_matmul(x, q))
     q = cases.shaped(name, 512, 64, "float16")
-    assert selfcheck.failure(q, Tiles(8, 64, 128), support.card()._replace(name="XLA")) is None
+    assert selfcheck.failure(q, Strips(8, 32, 16), support.card()._replace(name="XLA")) is None

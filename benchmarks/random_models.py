@@ -1,0 +1,78 @@
+"""Random weights and models of any size, made in a moment: their codes are drawn, not rounded."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+
+import jquant
+from jquant.config.config import as_config
+from jquant.models import weights
+from jquant.models.architecture import read_architecture
+from jquant.models.arena import Arena
+from jquant.models.decoder import Decoder, slots_of
+from jquant.models.language_model import LanguageModel
+from jquant.models.parts import Settings, Slot
+
+LLAMA_3_8B = dict(
+    model_type="llama",
+    vocab_size=128256,
+    hidden_size=4096,
+    intermediate_size=14336,
+    num_hidden_layers=32,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    max_position_embeddings=8192,
+)
+TINY = LLAMA_3_8B | dict(
+    vocab_size=64,
+    hidden_size=128,
+    intermediate_size=128,
+    num_hidden_layers=2,
+    num_attention_heads=2,
+    num_key_value_heads=1,
+)
+_PERIOD = 1_000_003  # Larger arrays repeat this many numbers, a prime.
+
+
+def floats(*shape: int, size: float = 1.0) -> np.ndarray:
+    values = np.random.default_rng(0).standard_normal(min(_PERIOD, np.prod(shape)), np.float32)
+    return np.resize((values * size).astype(jnp.bfloat16), shape)
+
+
+@functools.lru_cache(maxsize=16)
+def packed(scheme: str | jquant.Scheme, inputs: int, outputs: int) -> jquant.QuantArray:
+    """In NumPy, for a format in which every code is finite."""
+    shape = jax.ShapeDtypeStruct((inputs, outputs), jnp.bfloat16)
+    outline = jax.eval_shape(lambda w: jquant.quantize(w, scheme), shape)
+    size = 2 / inputs**0.5 / outline.scheme.table.max()
+
+    def drawn(part: jax.ShapeDtypeStruct) -> np.ndarray:
+        if part.dtype != np.uint32:
+            return floats(*part.shape, size=size).astype(part.dtype)
+        return np.resize(
+            np.random.default_rng(0).integers(2**32, size=_PERIOD, dtype=np.uint32), part.shape
+        )
+
+    return jax.tree.map(drawn, outline)
+
+
+def language_model(fields: Mapping[str, Any], scheme: str, dtype: Any) -> LanguageModel:
+    """Each layer has the scheme that `load_model` would give it, and memory of its own."""
+    model, arena = read_architecture(fields), Arena()
+    schemes = weights.plan(model, as_config(scheme))
+
+    def param(slot: Slot) -> Any:
+        if (own := schemes.get(weights.layer_of(slot))) is None:
+            return (floats(*slot.shape) if slot.shape[1:] else np.ones(slot.shape)).astype(dtype)
+        q = packed(own, *slot.shape[::-1]).astype(dtype)
+        return q.T if slot.role == "embedding" else q
+
+    flat = {weights.keys_of(slot): param(slot) for slot in slots_of(model)}
+    params = jax.tree.map(lambda part: arena.place(jnp.array(part)), flat)
+    decoder = Decoder(model, Settings(np.dtype(dtype), "fast", "auto"))
+    return LanguageModel(decoder, traverse_util.unflatten_dict(params), {})

@@ -1,0 +1,164 @@
+"""The product for few rows, whose time goes into reading the weights.
+
+A block takes a narrow strip of outputs, and its warps take turns along the inputs. Each warp
+loads its own codes and activations into registers, and waits for no other until the end, when
+their sums are added in a fixed order. So a product is one launch, with nothing before or after.
+"""
+
+import dataclasses
+import functools
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.decode import BLOCK, input_order
+from pallas_kernels.grid import (
+    Columns,
+    Operands,
+    block_index,
+    fitted,
+    launch,
+    threads_for,
+    warpgroup_index,
+)
+from pallas_kernels.stream import Buffers, Stream, own_buffers
+from pallas_kernels.threads import THREADS, Ref, Threads
+from pallas_kernels.tiles import Card, Strips
+from pallas_kernels.weights import CHUNK, Fetched, Packing, Reader, Source
+
+# For each 8 rows, a thread's sums for an even row and for the odd one after it.
+Sums = list[list[jax.Array]]
+
+
+@jax.jit(static_argnames=("packing", "strips", "card", "dtype"))
+def matvec(
+    operands: Operands, packing: Packing, strips: Strips, card: Card, dtype: np.dtype
+) -> list[jax.Array]:
+    """The product with each weight, [stack, rows, out] of `dtype`, with float32 sums."""
+    stack, rows, inputs = operands.x.shape
+    operands = operands._replace(x=jnp.pad(operands.x, ((0, 0), (0, 0), (0, -inputs % BLOCK))))
+    scratch = functools.partial(_scratch, operands, packing)
+    strips = fitted(strips, scratch, card)
+    columns = Columns(packing.outputs, strips.outputs)
+    if rows > strips.rows:
+        raise ValueError(f"{strips} cannot multiply {rows} rows. Use Tiles.")
+    grid = stack, columns.tiles
+    threads = threads_for(card, strips.outputs // 8, operands.x.dtype)
+    kernel = _Kernel(threads, packing, strips, card, columns, grid)
+    out = jax.ShapeDtypeStruct((stack, rows, columns.tiles * strips.outputs), dtype)
+    run = launch(kernel.quantized_matvec, grid, strips.warps // 4, out, scratch(strips), card)
+    return columns.split(run(operands))
+
+
+def _scratch(operands: Operands, packing: Packing, strips: Strips) -> list[Any]:
+    source, width, warpgroups = (
+        Source(packing, operands.parts),
+        strips.outputs // 8,
+        strips.warps // 4,
+    )
+    buffers = (
+        Buffers.types(source, width, warpgroups, strips.stages, operands.x)
+        if strips.stages > 0
+        else None
+    )
+    shape = warpgroups, 2 * pl.cdiv(operands.x.shape[1], 8), THREADS, width
+    return [buffers, plgpu.SMEM(shape, jnp.float32), plgpu.Barrier(num_arrivals=warpgroups)]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Kernel:
+    """Its grid is (matrices of x, strips of outputs)."""
+
+    threads: Threads
+    packing: Packing
+    strips: Strips
+    card: Card
+    columns: Columns
+    grid: tuple[int, int]
+
+    def quantized_matvec(
+        self, operands: Operands, out: Ref, buffers: Buffers, partial: Ref, written: Ref
+    ) -> None:
+        threads, strips, group = self.threads, self.strips, warpgroup_index()
+        matrix, column = block_index(self.grid)
+        thread, slot = threads.position()
+        output = (thread >> 2 & 7) * threads.width + slot
+        which, first = self.columns.locate(column)
+        source = Source(self.packing, operands.parts)
+        reader = Reader(threads, source, which, operands.member(matrix), first)
+        sums = self._multiply(reader, operands.x.at[matrix], buffers)
+        for number, values in enumerate(part for pair in sums for part in pair):
+            partial[group, number] = values
+        plgpu.barrier_arrive(written)
+
+        @pl.when(group == 0)
+        def _() -> None:
+            # Warp w adds up what every warp wrote as its sum number w.
+            plgpu.barrier_wait(written)
+            number = thread >> 5
+            row = (number >> 1) * 8 + (thread & 3) * 2 + (number & 1)
+            total = self._total(partial, jnp.minimum(number, partial.shape[1] - 1))
+            strip = out.at[matrix, :, pl.ds(column * strips.outputs, strips.outputs)]
+            threads.store_runs(strip, (row, output), total.astype(out.dtype), row < out.shape[1])
+
+    def _multiply(self, reader: Reader, x: Ref, buffers: Buffers) -> Sums:
+        threads, warps, (rows, inputs) = self.threads, self.strips.warps, x.shape
+        thread, steps = threads.position()[0], pl.cdiv(inputs, CHUNK * warps)
+
+        def chunk(step: jax.Array | int) -> jax.Array:
+            return step * warps + 4 * warpgroup_index() + (thread >> 5)
+
+        def multiply(step: jax.Array, sums: Sums, fetched: Fetched, rows: Any) -> Sums:
+            if inputs % (CHUNK * warps):
+                inside = chunk(step) * CHUNK + (thread & 3) * BLOCK < inputs
+                rows = jax.tree.map(lambda pair: jnp.where(inside, pair, jnp.uint32(0)), rows)
+            weights, order = reader.pairs(fetched), input_order(self.packing.format)
+            for halves in order.reshape(-1, 2, 2):
+                a = next(weights), next(weights)
+                sums = [
+                    threads.warp_mma(own, a, [_pair(threads, pairs, *each) for each in halves])
+                    for own, pairs in zip(sums, rows, strict=True)
+                ]
+            return sums
+
+        zeros = [[threads.spread(0, jnp.float32)] * 2] * pl.cdiv(rows, 8)
+        if self.strips.stages > 0:
+            stream = Stream(reader, own_buffers(buffers), chunk, steps, x)
+            stream.begin()
+            return lax.fori_loop(
+                0, steps, lambda s, sums: multiply(s, sums, *stream.take(s)), zeros
+            )
+
+        def direct(step: jax.Array) -> tuple[Fetched, Any]:
+            start = jnp.minimum(chunk(step) * CHUNK + (thread & 3) * BLOCK, inputs - BLOCK)
+            found = [
+                threads.gather_pairs(x, (jnp.minimum(at + (thread >> 2 & 7), rows - 1), start), 16)
+                for at in range(0, rows, 8)
+            ]
+            return reader.fetch(chunk(step)), found
+
+        return lax.fori_loop(0, steps, lambda s, sums: multiply(s, sums, *direct(s)), zeros)
+
+    def _total(self, partial: Ref, number: jax.Array) -> jax.Array:
+        lane = self.threads.position()[0] & 31
+        bits = (
+            self.threads.gather_runs([partial], (0, group, number, lane + first, 0))
+            for group in range(partial.shape[0])
+            for first in range(0, THREADS, 32)
+        )
+        sums = (lax.bitcast_convert_type(each, jnp.float32) for each in bits)
+        return functools.reduce(operator.add, sums)
+
+
+def _pair(threads: Threads, pairs: list[jax.Array], low: int, high: int) -> jax.Array:
+    """The floats number `low` and `high`, from pairs in their natural order."""
+    if low % 2 == 0 and high == low + 1:
+        return pairs[low // 2]
+    selector = 0x5410 + 0x22 * int(low % 2) + 0x2200 * int(high % 2)
+    return threads.pick_bytes(pairs[low // 2], pairs[high // 2], selector)

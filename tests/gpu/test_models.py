@@ -1,0 +1,84 @@
+"""Language models on the GPU path: interpreted for their answers, compiled for their shape."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jquant
+from benchmarks import gpu_models, random_models
+from jquant.gpu import support
+from jquant.models import generation
+from tests.gpu import interpreter
+from tests.gpu.test_dispatch import KERNEL, lowered
+
+pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("ignore:.*CPU kernels")]
+
+PROMPTS = [[5, 9, 2], [7]]
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return gpu_models.write_tiny(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture
+def on_a_gpu(monkeypatch):
+    jax.clear_caches()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(support, "can_run", lambda: False)
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.on_jax("newest")
+def test_a_model_loaded_with_no_argument_generates_xlas_tokens(tiny):
+    xla = jquant.load_model(tiny, "int4", jnp.bfloat16, implementation="xla")
+    with interpreter.as_a_card() as traced:
+        got = jquant.load_model(tiny, "int4").generate_ids(PROMPTS, 3)
+    np.testing.assert_array_equal(got, xla.generate_ids(PROMPTS, 3))
+    assert len(np.unique(got)) > 2
+    assert set(traced) == {"quantized_matvec", "quantized_matmul", "attention", "rms_norm"}
+
+
+def step(lm):
+    def run(params, cache, tokens):
+        stops = np.zeros(lm._model.vocabulary + 1, bool)
+        return generation._decode(lm._decoder, params, tokens, cache, None, stops, np.int32(4))
+
+    return run
+
+
+@pytest.mark.compiler
+@pytest.mark.on_jax("newest")
+def test_a_layer_is_nine_launches_in_one_run_that_never_waits_for_the_host(on_a_gpu):
+    from tests.gpu import compiler
+
+    def launches(layers):
+        fields = random_models.TINY | dict(num_hidden_layers=layers, hidden_size=256)
+        lm = random_models.language_model(fields, "int4", jnp.bfloat16)
+        arguments = lm.params, lm.init_cache(1, 512), jnp.ones(1, jnp.int32)
+        hlo = compiler.compile_for("sm_90", step(lm), *arguments).hlo
+        [body] = (part for part in hlo.split("\n\n") if KERNEL in part)
+        return re.findall(r" (fusion|custom-call|copy|conditional|while)\(", body), body
+
+    (few, _), (more, body) = launches(1), launches(3)
+    assert len(more) - len(few) == 2 * 9
+    assert len(re.findall("custom-call.*quantized_matvec", body)) == 3 * 4 + 1
+    assert not {"conditional", "while"} & set(more)
+
+
+@pytest.mark.parametrize("transform", ["vmap", "grad"])
+def test_a_step_can_be_mapped_and_differentiated(tiny, on_a_gpu, transform):
+    lm = jquant.load_model(tiny, "int4")
+    ids, cache = jnp.ones((1, 1), jnp.int32), lm.init_cache(1, 32)
+
+    def logit(scale):
+        block = lm.params["model"]["layers_0"] | {"input_layernorm": {"scale": scale}}
+        params = lm.params | {"model": lm.params["model"] | {"layers_0": block}}
+        return lm.apply(params, ids, cache)[0].sum()
+
+    scale = jnp.ones((2, 128) if transform == "vmap" else 128, jnp.bfloat16)
+    assert KERNEL in lowered(getattr(jax, transform)(logit), scale)
