@@ -42,7 +42,7 @@ def _strips(problem: Problem, card: Card, rule: Strips) -> Iterator[Sizes]:
         count, ruled = tiles.blocks(problem, sizes), tiles.blocks(problem, rule) * rule.warps
         if (
             count >= min(0.7 * card.cores, ruled / rule.warps)
-            and ruled / 3 <= count * warps <= 1.5 * ruled
+            and ruled / 2 <= count * warps <= 2 * ruled
         ):
             yield sizes
 
@@ -50,7 +50,9 @@ def _strips(problem: Problem, card: Card, rule: Strips) -> Iterator[Sizes]:
 def _tiles(problem: Problem, card: Card, rule: Tiles) -> Iterator[Sizes]:
     shapes = [(64, 2), (128, 2), (128, 1)] if card.has_copy_engine else [(64, 1), (128, 1)]
     heights = [
-        rows for rows in Tiles.CHOICES["rows"] if rule.rows <= rows <= max(problem.rows, rule.rows)
+        rows
+        for rows in Tiles.CHOICES["rows"]
+        if min(rule.rows, 128) <= rows <= max(problem.rows, rule.rows)
     ]
     for rows, (outputs, warpgroups), splits, ahead in itertools.product(
         heights, shapes, Tiles.CHOICES["splits"], (0, 2)

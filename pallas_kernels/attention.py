@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.grid import block_index, launch, warpgroup_index
+from pallas_kernels.grid import block_index, launch, load, store, warpgroup_index
 from pallas_kernels.threads import THREADS, Ref
 from pallas_kernels.tiles import Card
 
@@ -62,7 +62,7 @@ def attend(
     # Heads that share their keys all write them, with the same bytes, which counts as a race.
     run = launch(attention, grid, _WARPGROUPS, out, [shares, barriers], card, grid[1] > kv_heads)
     cache = jax.new_ref(keys), jax.new_ref(values)
-    mixed = run(new, allowed.astype(jnp.int32), jnp.minimum(slot, slots - 1)[None], *cache)
+    mixed = run(new, allowed.astype(jnp.float32), jnp.minimum(slot, slots - 1)[None], *cache)
     return mixed, jax.freeze(cache[0]), jax.freeze(cache[1])
 
 
@@ -73,26 +73,27 @@ def attention(
     heads, kv_heads, depth = out.shape[1], keys.shape[1], keys.shape[3]
     shared, slot = lax.div(head, jnp.int32(heads // kv_heads)), own[0]
     query, key, value = (
-        _load(new.at[sequence, row], _layout(depth, _RUN).reduce(0))
+        load(new.at[sequence, row], _layout(depth, _RUN).reduce(0))
         for row in (head, heads + shared, heads + kv_heads + shared)
     )
     keys, values = keys.at[sequence, shared], values.at[sequence, shared]
 
     @pl.when(group == 0)
     def _() -> None:
-        keys[slot], values[slot] = key.astype(keys.dtype), value.astype(values.dtype)
+        store(keys.at[slot], key)
+        store(values.at[slot], value)
 
     plgpu.barrier_arrive(barriers.at[0])
     plgpu.barrier_wait(barriers.at[0])
     softmax = _share(query, keys, values, allowed.at[sequence], slot)
     for share, field in zip(shares, softmax, strict=True):
-        share[pl.ds(group * len(field), len(field))] = field
+        store(share.at[pl.ds(group * len(field), len(field))], field)
     plgpu.barrier_arrive(barriers.at[1])
 
     @pl.when(group == 0)
     def _() -> None:
         plgpu.barrier_wait(barriers.at[1])
-        out[sequence, head] = _result(shares).astype(out.dtype)
+        store(out.at[sequence, head], _result(shares))
 
 
 def _share(query: jax.Array, keys: Ref, values: Ref, allowed: Ref, last: jax.Array) -> Softmax:
@@ -105,11 +106,9 @@ def _share(query: jax.Array, keys: Ref, values: Ref, allowed: Ref, last: jax.Arr
         start = jnp.minimum(first, slots - rows)  # A tile at the end moves back to fit.
         span, column = pl.ds(start, rows), tile.reduce(1)
         numbers = start + plgpu.broadcasted_iota(jnp.int32, (rows,), 0, layout=column)
-        seen = (plgpu.load(allowed.at[span], layout=column, optimized=False) != 0) & (
-            numbers >= first
-        )
-        scores = (_load(keys.at[span], tile) * queries).sum(1)
-        return Softmax(jnp.where(seen, scores, -jnp.inf), 1.0, _load(values.at[span], tile))
+        seen = (load(allowed.at[span], column) != 0) & (numbers >= first)
+        scores = (load(keys.at[span], tile) * queries).sum(1)
+        return Softmax(jnp.where(seen, scores, -jnp.inf), 1.0, load(values.at[span], tile))
 
     def advance(step: jax.Array, softmax: Softmax) -> Softmax:
         turns = ((step * _TILES + number) * _WARPGROUPS + group for number in range(_TILES))
@@ -128,7 +127,7 @@ def _share(query: jax.Array, keys: Ref, values: Ref, allowed: Ref, last: jax.Arr
 
 def _result(shares: Softmax) -> jax.Array:
     tile = _layout(shares.mixed.shape[1], _RUN // 2)  # Mosaic adds no longer runs across warps.
-    softmax = Softmax(*map(_load, shares, (tile.reduce(1), tile.reduce(1), tile)))
+    softmax = Softmax(*map(load, shares, (tile.reduce(1), tile.reduce(1), tile)))
     _, total, mixed = _rescaled(softmax, softmax.top.max(), tile)
     # The top score weighs 1, so a total is below that only if nothing was seen.
     return mixed.sum(0) / jnp.maximum(total.sum(), 0.5)
@@ -151,10 +150,6 @@ def _layout(depth: int, run: int) -> Any:
         return plgpu.Layout.TILED(plgpu.Tiling(((rows, depth), (run,))), (-3,), (-2,), -1)
     tiling = plgpu.Tiling(((rows, depth), (rows // 4, depth), (run,)))
     return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
-
-
-def _load(ref: Ref, layout: Any) -> jax.Array:
-    return plgpu.load(ref, layout=layout, optimized=False).astype(jnp.float32)
 
 
 def _spread(values: jax.Array, axis: int, shape: tuple[int, int], layout: Any) -> jax.Array:

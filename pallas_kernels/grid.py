@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.emulation import EmulatedThreads
-from pallas_kernels.threads import WARPGROUP, Threads
+from pallas_kernels.threads import WARPGROUP, Ref, Threads
 from pallas_kernels.tiles import Card, Strips, Tiles
 from pallas_kernels.weights import pick
 
@@ -111,3 +111,16 @@ def block_index(grid: Sequence[int]) -> list[jax.Array]:
 
 def warpgroup_index() -> jax.Array:
     return lax.axis_index(WARPGROUP)
+
+
+def load(ref: Ref, layout: Any) -> jax.Array:
+    """As float32, in a layout that Mosaic need not think ideal."""
+    return plgpu.load(ref, layout=layout, optimized=False).astype(jnp.float32)
+
+
+def store(ref: Ref, values: jax.Array) -> None:
+    """In the reference's type. From jax 0.12, a plain store refuses a layout that is not ideal."""
+    if jax.__version_info__ >= (0, 12):
+        plgpu.store(ref, values.astype(ref.dtype), optimized=False)
+    else:
+        ref[...] = values.astype(ref.dtype)

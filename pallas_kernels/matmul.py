@@ -23,6 +23,7 @@ from pallas_kernels.grid import (
     block_index,
     fitted,
     launch,
+    store,
     threads_for,
     warpgroup_index,
 )
@@ -111,9 +112,7 @@ class _Kernel:
         inner = _wgmma if self.card.has_wgmma else _mma
         sums = inner(threads, tiles, lambda *args: self._fold(reader, buffers, copier, *args))
         own = column * tiles.warpgroups + warpgroup_index()
-        out[matrix, split, _tile(row, tiles.rows), _tile(own, tiles.outputs)] = sums.astype(
-            out.dtype
-        )
+        store(out.at[matrix, split, _tile(row, tiles.rows), _tile(own, tiles.outputs)], sums)
 
     def _fold(
         self, reader: Reader, buffers: Any, copier: "_Copier", multiply: Multiply, sums: Any

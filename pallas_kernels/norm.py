@@ -3,11 +3,10 @@
 import math
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.grid import block_index, launch
+from pallas_kernels.grid import block_index, launch, load, store
 from pallas_kernels.threads import THREADS, Ref
 from pallas_kernels.tiles import Card
 
@@ -23,14 +22,10 @@ def add_and_normalize(
 
     def rms_norm(x: Ref, branch: Ref, scale: Ref, total: Ref, normalized: Ref) -> None:
         (row,) = block_index(x.shape[:1])
-        a, b, factors = (
-            plgpu.load(ref, layout=layout, optimized=False).astype(jnp.float32)
-            for ref in (x.at[row], branch.at[row], scale)
-        )
-        wide = a + b
+        wide, factors = load(x.at[row], layout) + load(branch.at[row], layout), load(scale, layout)
         inverse = lax.rsqrt((wide * wide).sum() / wide.size + epsilon)
-        total[row] = wide.astype(x.dtype)
-        normalized[row] = (wide * inverse * factors).astype(x.dtype)
+        store(total.at[row], wide)
+        store(normalized.at[row], wide * inverse * factors)
 
     out = [jax.ShapeDtypeStruct(x.shape, x.dtype)] * 2
     return launch(rms_norm, x.shape[:1], 1, out, [], card)(x, branch, scale)

@@ -9,10 +9,8 @@ from typing import ClassVar, NamedTuple
 
 TABLES = Path(__file__).with_name("tables")
 
-# Past this, decoding the weight for every tile of rows costs more than writing it out once.
-MOST_FUSED_ROWS = 256
-_BLOCKS_PER_CORE = 4  # Enough loads in flight to cover the latency of memory.
-_FEWEST_STEPS = 4  # With fewer, partial sums would rival the codes in bytes.
+# For each width of strip, about how many of its warps a multiprocessor has registers for.
+_RESIDENT_WARPS = {16: 32, 32: 20, 64: 16}
 
 
 class Card(NamedTuple):
@@ -65,7 +63,8 @@ class Strips(_Sizes):
         rows: Of the activations.
         outputs: Of the weight.
         warps: How many share the inputs.
-        stages: How many of its steps, of 128 inputs, a warp has asked for in advance.
+        stages: How many of a warp's steps, of 128 inputs, are on their way to shared memory. With
+            none, each step loads its own straight into registers.
     """
 
     CHOICES: ClassVar = {
@@ -78,11 +77,11 @@ class Strips(_Sizes):
     rows: int
     outputs: int
     warps: int
-    stages: int = 2
+    stages: int = 0
 
     def leaner(self) -> "Strips":
         """Sizes that need less shared memory."""
-        if self.stages > 2 or self.warps == 4:
+        if self.stages > 2 or (self.stages and self.warps == 4):
             return dataclasses.replace(self, stages=self.stages - 1)
         return dataclasses.replace(self, warps=self.warps // 2)
 
@@ -97,6 +96,8 @@ class Tiles(_Sizes):
         warpgroups: How many share the activations.
         splits: At most how many blocks share the inputs. Their sums are added afterwards.
         stages: How many tiles of activations, of 128 inputs, shared memory holds.
+        ahead: How many steps of the weight are on their way to shared memory. With none, the next
+            step's is loaded into registers.
     """
 
     CHOICES: ClassVar = {
@@ -113,7 +114,7 @@ class Tiles(_Sizes):
     warpgroups: int = 1
     splits: int = 1
     stages: int = 3
-    ahead: int = 2
+    ahead: int = 0
 
     def leaner(self) -> "Tiles":
         """Sizes that need less shared memory."""
@@ -158,17 +159,34 @@ def blocks(problem: Problem, sizes: Strips | Tiles) -> int:
 
 
 def _strips(problem: Problem, card: Card) -> Strips:
-    outputs = 32 if problem.stack * problem.outputs >= 32 * card.cores else 16
-    sizes = Strips(_power_of_two(problem.rows), outputs, 4)
-    most = min(32 * card.cores / blocks(problem, sizes), problem.inputs / 128)
-    return dataclasses.replace(sizes, warps=max(n for n in (4, 8, 16) if n == 4 or n <= most))
+    """The widest strips that fill the card, since each reads all of x; then warps to fill it."""
+    rows, widest = _power_of_two(problem.rows), 64 if problem.rows > 8 and problem.bits <= 4 else 32
+    # With more than 8 rows, reading x twice as often costs more than a few idle cores do.
+    share = problem.stack * problem.outputs / card.cores / (0.95 if rows > 8 else 1)
+    sizes = Strips(rows, _largest(Strips, "outputs", min(share, widest)), 4)
+    resident = _RESIDENT_WARPS[sizes.outputs] * card.cores / blocks(problem, sizes)
+    warps = _largest(Strips, "warps", min(resident, problem.inputs / 128))
+    return dataclasses.replace(sizes, warps=warps)
 
 
 def _tiles(problem: Problem, card: Card) -> Tiles:
+    """The tallest tiles that fill the card, since each decodes its weights; else split inputs."""
     sizes = Tiles(min(_power_of_two(problem.rows), 128), 64, 2 if card.has_copy_engine else 1)
-    most = min(card.cores / blocks(problem, sizes), problem.inputs / 512)
-    splits = max(n for n in Tiles.CHOICES["splits"] if n == 1 or n <= most)
-    return dataclasses.replace(sizes, splits=splits)
+    tall = dataclasses.replace(sizes, rows=256)
+    has_room = card.has_wgmma and problem.bits <= 4  # In registers, for twice the sums.
+    if has_room and problem.rows % 256 == 0 and blocks(problem, tall) >= 0.8 * card.cores:
+        return tall
+    wanted = 2 * card.cores / (sizes.warpgroups * blocks(problem, sizes))
+    return dataclasses.replace(
+        sizes, splits=_largest(Tiles, "splits", min(wanted, problem.inputs / 512))
+    )
+
+
+def _largest(kind: type[_Sizes], name: str, bound: float) -> int:
+    """The largest choice within the bound, or else the smallest."""
+    return max(
+        (size for size in kind.CHOICES[name] if size <= bound), default=kind.CHOICES[name][0]
+    )
 
 
 def table_path(card: Card) -> Path:

@@ -69,10 +69,7 @@ def _kernel(x: Any, weights: Weights) -> primitive.Function | str:
     if sizes is None:
         return _definition
     if support.can_run() and (failure := selfcheck.failure(q, sizes, card)):
-        return (
-            f"on the {card.name}, the kernel for {q.scheme} and {q.dtype} {failure}; please "
-            "report this with the output of `make gpu-check`"
-        )
+        return support.blame(f"for {q.scheme} and {q.dtype} {failure}")
     return lambda x, weights, members: kernel.products(
         x.astype(q.dtype), weights, sizes, card, members, x.dtype
     )

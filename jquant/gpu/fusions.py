@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jquant.errors import notice_once
 from jquant.gpu import primitive, support
 from jquant.gpu.primitive import Function
 
@@ -18,7 +19,7 @@ _MOST_HEADS = 256
 
 def fused(definition: Function, kernel: Function) -> Callable[..., Any]:
     """The kernel where it can run. Elsewhere, and under `vmap` and `grad`, the definition."""
-    op = primitive.Op(definition, lambda reason, *_: definition if reason else kernel)
+    op = primitive.Op(definition, functools.partial(_choose, definition, kernel))
     branches = dict(cuda=lambda *args: primitive.call(op, *args), default=definition)
     single = jax.custom_batching.custom_vmap(
         lambda *args: lax.platform_dependent(*args, **branches)
@@ -33,6 +34,18 @@ def fused(definition: Function, kernel: Function) -> Callable[..., Any]:
     function = jax.custom_jvp(lambda *args: single(*args))
     function.defjvp(functools.partial(jax.jvp, definition))
     return function
+
+
+def _choose(definition: Function, kernel: Function, reason: str | None, *types: Any) -> Function:
+    if reason:
+        return definition  # The products say why.
+    from jquant.gpu import selfcheck
+
+    if support.can_run() and (failure := selfcheck.mismatch(kernel, definition, *types)):
+        name = getattr(kernel, "func", kernel).__name__
+        notice_once(f"jquant runs {name} in XLA, which is slower: {support.blame(failure)}.")
+        return definition
+    return kernel
 
 
 def attends(queries: jax.Array, keys: jax.Array) -> bool:

@@ -3,13 +3,14 @@
 import concurrent.futures
 import dataclasses
 import functools
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.backend import get_default_device
+from jax.typing import ArrayLike
 
 from jquant.array import QuantArray, parts
 from jquant.gpu import kernel
@@ -37,20 +38,50 @@ def failure(q: QuantArray, sizes: Strips | Tiles, card: Card) -> str | None:
         sizes = dataclasses.replace(sizes, splits=min(sizes.splits, 2))
     # Whether a thread's scales are aligned for one load depends on the outputs.
     outputs = 136 + q.shape[-1] % 8
-    return _failure(Variant(q.spec._replace(size=(0, outputs)), grids, sizes, card))
+    variant = Variant(q.spec._replace(size=(0, outputs)), grids, sizes, card)
+    return _failure(_error, variant, 4 * float(jnp.finfo(q.dtype).eps))
+
+
+def mismatch(kernel: Callable[..., Any], definition: Callable[..., Any], *types: Any) -> str | None:
+    """How a kernel over floats goes wrong on arguments of these types, or None if it does not."""
+    leaves, tree = jax.tree.flatten(types)
+    shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
+    narrowest = max(float(jnp.finfo(s.dtype).eps) for s in shapes if _is_float(s))
+    return _failure(_difference, (kernel, definition, tree, shapes), max(4 * narrowest, 1e-4))
 
 
 @functools.cache
-def _failure(variant: Variant) -> str | None:
+def _failure(measure: Callable[..., float], case: Hashable, bound: float) -> str | None:
     # A new thread is outside the caller's traces, mesh and guards, which are all thread-local.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         try:
-            error = pool.submit(_error, variant, get_default_device()).result()
+            error = pool.submit(measure, case, get_default_device()).result()
         except Exception as fault:
             return f"fails to compile or run ({type(fault).__name__}: {fault!s:.300})"
-    if error <= 4 * float(jnp.finfo(variant.spec.dtype).eps):
-        return None
-    return f"differs from XLA (by {error:.2g} of the result)"
+    return None if error <= bound else f"differs from XLA (by {error:.2g} of the result)"
+
+
+def _difference(case: Any, device: jax.Device) -> float:
+    """With masks that allow all, and indices that are clamped to the last place."""
+    (kernel, definition, tree, shapes), rng = case, np.random.default_rng(0)
+
+    def drawn(like: jax.ShapeDtypeStruct) -> np.ndarray:
+        values = rng.standard_normal(like.shape, np.float32) / 2 if _is_float(like) else 2**30
+        return np.broadcast_to(values, like.shape).astype(like.dtype)
+
+    with jax.default_device(device):
+        args = tree.unflatten(map(drawn, shapes))
+        got, want = (jax.tree.leaves(jax.jit(each)(*args)) for each in (kernel, definition))
+    return float(np.max([_distance(*pair) for pair in zip(got, want, strict=True)]))
+
+
+def _distance(got: ArrayLike, want: ArrayLike) -> float:
+    got, want = np.asarray(got, np.float32), np.asarray(want, np.float32)
+    return float(np.max(np.abs(got - want) / (np.abs(want) + want.std())))
+
+
+def _is_float(like: jax.ShapeDtypeStruct) -> bool:
+    return jnp.issubdtype(like.dtype, jnp.floating)
 
 
 def _error(variant: Variant, device: jax.Device) -> float:
@@ -62,9 +93,8 @@ def _error(variant: Variant, device: jax.Device) -> float:
     with jax.default_device(device):
         q = sample(spec, grids, shape, rng)
         x = rng.normal(size=(2, sizes.rows - 1, shape[1])).astype(spec.dtype)
-        got = np.asarray(kernel.product(jnp.asarray(x), q, sizes, card), np.float32)
-        want = x.astype(np.float32) @ np.asarray(dequantize(q, jnp.float32))
-    return float(np.max(np.abs(got - want) / (np.abs(want) + want.std())))
+        got = kernel.product(jnp.asarray(x), q, sizes, card)
+        return _distance(got, x.astype(np.float32) @ np.asarray(dequantize(q, jnp.float32)))
 
 
 def sample(

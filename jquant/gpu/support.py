@@ -39,6 +39,14 @@ def unavailable() -> str | None:
     return None
 
 
+def blame(failure: str) -> str:
+    """Why a kernel that failed its check is not used."""
+    return (
+        f"on the {card().name}, the kernel {failure}; please report this with the output of "
+        "`make gpu-check`"
+    )
+
+
 def narrowed(dtype: jnp.dtype) -> jnp.dtype:
     """The type in which a kernel multiplies activations of this type."""
     return jnp.dtype(jnp.bfloat16) if dtype == jnp.float32 else dtype

@@ -21,11 +21,11 @@ from tests.gpu import cases, compiler, ptx
 CARD = compiler.TARGETS["sm_80"]
 # One warpgroup each, which is all that the simulator has.
 SIZES = (
-    Strips(16, 32, 4),
+    Strips(16, 32, 4, 2),
     Tiles(64, 128),
-    Strips(8, 16, 4, 3),
-    Tiles(32, 64, 1, 2),
-    Strips(8, 64, 4),
+    Strips(8, 16, 4),
+    Tiles(32, 64, 1, 2, ahead=2),
+    Strips(8, 64, 4, 3),
 )
 products = kernel.products
 

@@ -25,11 +25,13 @@ for_hopper = functools.partial(compiler.compile_for, "sm_90")
 
 @pytest.mark.parametrize("target", compiler.TARGETS)
 def test_layers_compile(target):
-    command = [sys.executable, "-m", "tests.gpu.variants", target, "--sample", "2"]
+    """A product, attention and a norm."""
+    command = [sys.executable, "-m", "tests.gpu.variants", target, "--sample", "1"]
     result = subprocess.run(command, capture_output=True, text=True)
-    assert (result.returncode, result.stdout.count(", ok")) == (0, 2), result.stdout + result.stderr
+    assert (result.returncode, result.stdout.count(", ok")) == (0, 3), result.stdout + result.stderr
 
 
+@pytest.mark.on_jax("newest")
 def test_the_ptx_gives_every_code():
     command = [sys.executable, "-m", "tests.gpu.simulate", "int8", "nf4", "nvfp4"]
     result = subprocess.run(command, capture_output=True, text=True)
@@ -61,6 +63,7 @@ def test_wgmma_takes_its_registers_in_the_order_that_mma_does():
         np.testing.assert_array_equal(places(layout, (128, 64)), places(Layout.WGMMA, (128, 64)))
 
 
+@pytest.mark.on_jax("oldest")
 @pytest.mark.parametrize("format", counts.DISTINCT)
 def test_instructions_per_weight(format):
     bits = jquant.FORMATS[format].bits

@@ -17,30 +17,29 @@ from tests.reference import normal, random_weight, relative_error
 
 pytestmark = pytest.mark.kernels
 
-# Which type meets which inner loop alternates with the version of jax. CI runs both.
-_ORDER = (HOPPER, AMPERE) if jax.__version_info__[1] % 2 else (AMPERE, HOPPER)
-CARDS = dict(zip(cases.DTYPES, _ORDER, strict=True))
+# Types and kernels take turns among the cases, starting by the version of jax. CI runs two.
+TURN = jax.__version_info__[1]
 
 
-@pytest.mark.parametrize("dtype", cases.DTYPES)
-@pytest.mark.parametrize("name", cases.FORMATS)
-def test_every_code(name, dtype):
-    assert cases.worst_weight(name, dtype, Tiles(256, 128), CARDS[dtype], steps=2) <= 1
+@pytest.mark.parametrize(("number", "name"), list(enumerate(cases.FORMATS)))
+def test_every_code(number, name):
+    dtype, card = cases.DTYPES[(number + TURN) % 2], (HOPPER, AMPERE)[number // 2 % 2]
+    assert cases.worst_weight(name, dtype, Tiles(256, 128), card, steps=2) <= 1
 
 
 @pytest.mark.parametrize(("number", "name"), list(enumerate(cases.GRIDS)))
 def test_every_kind_of_grid(number, name):
-    dtype = cases.DTYPES[(number + jax.__version_info__[1]) % 2]
-    sizes, rows = (Strips(16, 32, 4), 32) if number // 2 % 2 else (Tiles(128, 64), None)
-    assert cases.worst_weight(name, dtype, sizes, CARDS[dtype], rows, steps=2) <= 1
+    sizes, rows = (Strips(16, 32, 4), 16) if (number + TURN) % 2 else (Tiles(256, 128), None)
+    dtype = cases.DTYPES[(number // 2 + TURN) % 2]
+    assert cases.worst_weight(name, dtype, sizes, HOPPER, rows, steps=2) <= 1
 
 
 @pytest.mark.parametrize(
     ("shape", "rows", "tiles", "card"),
     [
         ((1, 1), 1, Strips(8, 16, 4), HOPPER),
-        ((2100, 33), 11, Strips(16, 64, 8), AMPERE),
-        ((1000, 100), 17, Tiles(16, 64, 2, 2), HOPPER),
+        ((2100, 33), 11, Strips(16, 64, 8, 2), AMPERE),
+        ((1000, 100), 17, Tiles(16, 64, 2, 2, ahead=2), HOPPER),
         ((2, 3, 600, 7), 2, Tiles(16, 128, 1, 1, 2), AMPERE),
     ],
 )

@@ -1,10 +1,13 @@
 """The check before first use, with the interpreter standing in for a card."""
 
+import contextlib
+
 import jax
+import jax.numpy as jnp
 import pytest
 
 import jquant
-from jquant.gpu import kernel, selfcheck, support
+from jquant.gpu import fusions, kernel, selfcheck, support
 from jquant.ops.definition import xla_matmul
 from pallas_kernels import decode
 from pallas_kernels.tiles import Strips
@@ -72,3 +75,14 @@ def test_rounding_alone_raises_no_alarm(monkeypatch, name):
     monkeypatch.setattr(kernel, "product", lambda x, q, *_: xla_matmul(x, q))
     q = cases.shaped(name, 512, 64, "float16")
     assert selfcheck.failure(q, Strips(8, 32, 16), support.card()._replace(name="XLA")) is None
+
+
+@pytest.mark.parametrize("factor", [1, 1.1])
+def test_a_small_kernel_is_used_only_if_it_agrees_with_its_definition(checks, factor):
+    def doubled(x, mask):
+        return [jnp.where(mask, x + x, 0) * factor]
+
+    function = fusions.fused(lambda x, mask: [jnp.where(mask, 2 * x, 0)], doubled)
+    notice = pytest.warns(jquant.FallbackWarning, match="runs doubled in XLA.*differs from XLA")
+    with contextlib.nullcontext() if factor == 1 else notice:
+        assert ("stablehlo.add" in lowered(function, X, X > 0)) == (factor == 1)

@@ -1,9 +1,10 @@
-"""Compiles what the dispatcher can pick for one target, each as a whole `QuantDense`.
+"""Compiles what the dispatcher can pick for one target; each product as a whole `QuantDense`.
 
 python -m tests.gpu.variants sm_90 [--sample 5] [--rows 64]
 """
 
 import argparse
+import functools
 import itertools
 import random
 import sys
@@ -12,16 +13,18 @@ import jax
 import numpy as np
 
 import jquant
+from pallas_kernels import attention, norm
 from tests.gpu import cases, compiler, ownership
 
 INPUTS, OUTPUTS = 4096, 14336
+Shape = jax.ShapeDtypeStruct
 
 
 def compile_layer(target, name, dtype, rows):
     q = cases.shaped(name, INPUTS, OUTPUTS, dtype)
     layer = jquant.QuantDense(OUTPUTS, scheme=q.scheme, dtype=dtype, implementation="pallas")
-    params = {"kernel": q, "bias": jax.ShapeDtypeStruct((OUTPUTS,), dtype)}
-    x = jax.ShapeDtypeStruct((rows, INPUTS), dtype)
+    params = {"kernel": q, "bias": Shape((OUTPUTS,), dtype)}
+    x = Shape((rows, INPUTS), dtype)
     return compiler.compile_for(target, layer.apply, {"params": params}, x), q
 
 
@@ -43,24 +46,51 @@ def faults(target, program, q, rows):
     return [fault for fault, passed in checks.items() if not passed]
 
 
+def check_product(target, name, dtype, rows):
+    program, q = compile_layer(target, name, dtype, rows)
+    return program, faults(target, program, q, rows)
+
+
+def check_attention(target, depth, dtype, cache_dtype):
+    new, cache = Shape((2, 48, depth), dtype), Shape((2, 8, 301, depth), cache_dtype)
+    arguments = new, cache, cache, Shape((2, 301), bool), Shape((), np.int32)
+    return _check_small(target, attention.attend, *arguments)
+
+
+def check_norm(target, features, dtype):
+    x, scale = Shape((3, features), dtype), Shape((features,), dtype)
+    return _check_small(
+        target, functools.partial(norm.add_and_normalize, epsilon=1e-5), x, x, scale
+    )
+
+
+def _check_small(target, kernel, *arguments):
+    card = compiler.TARGETS[target]
+    program = compiler.compile_for(target, functools.partial(kernel, card=card), *arguments)
+    return program, ["bytes spilled"] * bool(program.kernels[0].spilled)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target", choices=compiler.TARGETS)
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 16, 64, 512])
-    parser.add_argument("--sample", type=int, help="how many to compile, by a fixed seed")
+    parser.add_argument("--sample", type=int, help="how many of each kernel, by a fixed seed")
     options = parser.parse_args()
-    variants = list(itertools.product(cases.WEIGHTS, cases.DTYPES, options.rows))
-    if options.sample:
-        chooser = random.Random(f"{options.target} {jax.__version_info__[1] % 2}")
-        variants = chooser.sample(variants, options.sample)
-    failed = False
-    for name, dtype, rows in variants:
-        program, q = compile_layer(options.target, name, dtype, rows)
-        found = faults(options.target, program, q, rows)
-        failed |= bool(found)
-        label = f"{options.target} {name} {np.dtype(dtype)} {rows} rows"
-        registers = program.kernels[0].registers
-        print(f"{label}: {registers} registers, {'; '.join(found) or 'ok'}", flush=True)
+    narrow = [np.dtype(dtype).name for dtype in cases.DTYPES]
+    types = [*((dtype, dtype) for dtype in [*narrow, "float32"]), ("float32", "float16")]
+    kernels = {
+        check_product: list(itertools.product(cases.WEIGHTS, narrow, options.rows)),
+        check_attention: [(depth, *pair) for depth in (64, 128) for pair in types],
+        check_norm: list(itertools.product([128, 896, 1536, 8192], [*narrow, "float32"])),
+    }
+    chooser, failed = random.Random(f"{options.target} {jax.__version_info__[1] % 2}"), False
+    for check, variants in kernels.items():
+        for variant in chooser.sample(variants, min(options.sample or 10**6, len(variants))):
+            program, found = check(options.target, *variant)
+            failed |= bool(found)
+            label = f"{options.target} {check.__name__.removeprefix('check_')} {variant}"
+            registers = program.kernels[0].registers
+            print(f"{label}: {registers} registers, {'; '.join(found) or 'ok'}", flush=True)
     return failed
 
 
