@@ -18,6 +18,9 @@ from pathlib import Path
 from typing import Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Several processes share the card.
+os.environ["XLA_FLAGS"] = (
+    f"{os.getenv('XLA_FLAGS', '')} --xla_enable_command_buffers_during_profiling"
+)
 
 import jax
 import numpy as np
@@ -162,7 +165,7 @@ def main(arguments: Sequence[str] | None = None) -> bool:
         for text in report(options):
             print(text, flush=True)
             print(text, file=file, flush=True)
-    return "| FAILED" in options.output.read_text()
+    return any(mark in options.output.read_text() for mark in ("| FAILED", "| not run"))
 
 
 if __name__ == "__main__":

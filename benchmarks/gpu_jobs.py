@@ -2,11 +2,13 @@
 
 import argparse
 import contextlib
+import faulthandler
 import fcntl
 import math
 import multiprocessing
 import os
 import queue
+import sys
 import tempfile
 import threading
 import time
@@ -16,6 +18,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+PATIENCE = 240  # The seconds for which a job may hold the card.
 _LOCKS = "JQUANT_BENCHMARK_LOCKS"
 
 
@@ -89,4 +92,9 @@ def card(alone: bool) -> Iterator[None]:
         fcntl.flock(turn, fcntl.LOCK_EX)  # Keeps newcomers from overtaking a job that waits.
         fcntl.flock(use, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
         fcntl.flock(turn, fcntl.LOCK_UN)
-        yield
+        # A kernel that hangs cannot be interrupted, but the lock goes with its process.
+        faulthandler.dump_traceback_later(PATIENCE, exit=True, file=sys.__stderr__)
+        try:
+            yield
+        finally:
+            faulthandler.cancel_dump_traceback_later()

@@ -68,7 +68,10 @@ def speed(fields: dict[str, Any], batch: int, rounds: int, summed_bytes: int) ->
         contenders["decode"]()
     with gpu_jobs.card(alone=True):
         rates, bandwidth = timing.race(contenders, rounds), gpu_timing.bandwidth(summed_bytes)
-        launches = _launches(contenders["decode"], fields["num_hidden_layers"])
+        try:
+            launches = _launches(contenders["decode"], fields["num_hidden_layers"])
+        except Exception as error:  # Some machines allow no profiler, and the rates still stand.
+            launches = f"no profile ({error!r:.200})"
     read = gpu_timing.nbytes(lm.params) - gpu_timing.nbytes(lm.params["model"]["embed_tokens"])
     limit = batch * bandwidth / read
     prefill = f"; prefill of {2 * _CONTEXT}: {rates['prefill']:.0f}" if batch == 1 else ""

@@ -65,11 +65,16 @@ def race(timers: Mapping[str, Timer], rounds: int) -> dict[str, float]:
 class Rotation:
     """A compiled program that multiplies by each copy in turn, as a model's layers do."""
 
-    def __init__(self, product: Callable, x: Any, weights: Sequence[Any], rotated_bytes: int):
+    def __init__(self, products: Callable, x: Any, weights: Sequence[Any], rotated_bytes: int):
         self._operands, count = (x, weights), copies(nbytes(weights), rotated_bytes)
         # A round should last some milliseconds.
         repeats = math.ceil(16 / math.ceil(len(x) / 64)) if rotated_bytes > 1 else 1
-        product, self._count, self._products = jax.jit(product), count, count * repeats
+        self._count, self._products = count, count * repeats
+
+        # Joined again, the results need no slicing, which in a model costs no launch either.
+        @jax.jit
+        def product(x: jax.Array, weights: Sequence[Any]) -> jax.Array:
+            return jnp.concatenate(products(x, weights), axis=-1)
 
         def program(pairs: list[Any], rounds: jax.Array) -> Any:
             def once(step: jax.Array, _: Any) -> Any:
@@ -82,8 +87,8 @@ class Rotation:
 
         self._program = jax.jit(program).lower([self._operands] * count, np.int32(1)).compile()
 
-    def start(self) -> tuple[Timer, list[jax.Array]]:
-        """Puts the copies on the card. Gives a timer, and the products."""
+    def start(self) -> tuple[Timer, jax.Array]:
+        """Puts the copies on the card. Gives a timer, and the products side by side."""
         first = jax.device_put(self._operands)
         pairs = [jax.device_put(first, may_alias=False) for _ in range(self._count)]
 

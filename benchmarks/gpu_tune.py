@@ -82,7 +82,10 @@ def seconds(scheme: str, layer: timing.Layer, rows: int, sizes: Sizes) -> float:
     rotation = timing.Rotation(product, x, weights, timing.ROTATED_BYTES)
     with gpu_jobs.card(alone=True):
         timer, products = rotation.start()
-        time, got = timing.race({"": timer}, rounds=3)[""], np.float32(products[-1])[-4:, -64:]
+        time, got = (
+            timing.race({"": timer}, rounds=3)[""],
+            np.float32(products)[-4:, -min(layer.outputs[-1], 64) :],
+        )
     want = np.float32(x[-4:]) @ _last_outputs(scheme, layer.inputs, layer.outputs[-1])
     if not (error := np.linalg.norm(got - want) / np.linalg.norm(want)) < 2**-7:
         raise ValueError(f"the product is off by {error:.2g} of its size")

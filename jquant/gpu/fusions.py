@@ -50,6 +50,8 @@ def _choose(definition: Function, kernel: Function, reason: str | None, *types: 
 
 def attends(queries: jax.Array, keys: jax.Array) -> bool:
     """Whether `attend` serves these queries [batch, tokens, heads, depth], and is faster."""
+    if support.is_symbolic((*queries.shape, *keys.shape)):
+        return False
     batch, tokens, heads, depth = queries.shape
     small = batch * heads <= _MOST_HEADS and 16 <= keys.shape[2] <= _MOST_SLOTS
     return small and tokens == 1 and depth in (64, 128)

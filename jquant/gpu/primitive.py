@@ -37,15 +37,32 @@ def call(op: Op, *args: Any) -> Any:
 
 
 def _lower(context: Any, *operands: Any, op: Op, tree: Any) -> Any:
-    reason = support.unavailable()
-    if not reason and _is_partitioned(context.module_context.axis_context):
-        reason = (
+    function = op.choose(_obstacle(context), *tree.unflatten(context.avals_in))
+    # Pallas refuses to write to an array that varies over a mesh, which no longer matters here.
+    types = [jax.core.ShapedArray(t.shape, t.dtype, sharding=t.sharding) for t in context.avals_in]
+    return _lowering(function, tree)(context.replace(avals_in=types), *operands)
+
+
+def _lower_elsewhere(context: Any, *operands: Any, op: Op, tree: Any) -> Any:
+    """An export for several platforms may lower the CUDA branch for each of them."""
+    return _lowering(op.definition, tree)(context, *operands)
+
+
+def _lowering(function: Function, tree: Any) -> Function:
+    return mlir.lower_fun(lambda *leaves: jax.tree.leaves(function(*tree.unflatten(leaves))))
+
+
+def _obstacle(context: Any) -> str | None:
+    if reason := support.unavailable():
+        return reason
+    if _is_partitioned(context.module_context.axis_context):
+        return (
             "a GPU kernel would gather its operands from every device; place the weight with "
             "jquant.shard, or multiply inside jax.shard_map"
         )
-    function = op.choose(reason, *tree.unflatten(context.avals_in))
-    flat = lambda *leaves: jax.tree.leaves(function(*tree.unflatten(leaves)))  # noqa: E731
-    return mlir.lower_fun(flat)(context, *operands)
+    if any(support.is_symbolic(each.shape) for each in context.avals_in):
+        return "a GPU kernel is compiled for fixed sizes; export with no symbolic dimension"
+    return None
 
 
 def _is_partitioned(axes: Any) -> bool:
@@ -72,3 +89,4 @@ _primitive.multiple_results = True
 _primitive.def_abstract_eval(lambda *types, op, tree: _traced(op, tree, *types)[0])
 _primitive.def_impl(_run_eagerly)
 mlir.register_lowering(_primitive, _lower, platform="cuda")
+mlir.register_lowering(_primitive, _lower_elsewhere)

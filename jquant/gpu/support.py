@@ -47,6 +47,10 @@ def blame(failure: str) -> str:
     )
 
 
+def is_symbolic(shape: tuple[int, ...]) -> bool:
+    return any(map(jax.export.is_symbolic_dim, shape))
+
+
 def narrowed(dtype: jnp.dtype) -> jnp.dtype:
     """The type in which a kernel multiplies activations of this type."""
     return jnp.dtype(jnp.bfloat16) if dtype == jnp.float32 else dtype

@@ -78,7 +78,9 @@ def _by_members(
     elif len(x) <= q.shape[0]:
         y = product(x[:, None], jnp.maximum(index, 0))[:, 0]
     else:
-        y = lax.fori_loop(0, q.shape[0], add_member, jnp.zeros((len(x), q.shape[-1]), x.dtype))
+        # Inside `shard_map`, the zeros must vary over the same axes as the products do.
+        blank = jnp.zeros_like(add_member(jnp.int32(0), jnp.zeros((), x.dtype)))
+        y = lax.fori_loop(0, q.shape[0], add_member, blank)
     return jnp.where(index[..., None] >= 0, y, jnp.nan)
 
 

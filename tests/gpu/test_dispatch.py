@@ -67,6 +67,17 @@ def test_a_kernel_can_be_exported():
 
 
 @pytest.mark.kernels
+def test_an_export_may_serve_several_platforms_or_any_number_of_rows():
+    fast = jax.jit(functools.partial(jquant.matmul, precision="fast"))
+    q = weight().astype(jnp.float32)
+    both = jax.export.export(fast, platforms=["tpu", "cuda"])(X.astype(jnp.float32), q)
+    assert KERNEL in both.mlir_module()
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 256"), jnp.float32)
+    with pytest.warns(jquant.FallbackWarning, match="no symbolic dimension"):
+        assert KERNEL not in jax.export.export(fast, platforms=["cuda"])(x, q).mlir_module()
+
+
+@pytest.mark.kernels
 def test_many_rows_are_fused_unless_the_table_says_otherwise(monkeypatch, tmp_path):
     monkeypatch.setattr(tiles, "TABLES", tmp_path)
     assert KERNEL in lowered(named, jnp.ones((257, 256), X.dtype), weight())
@@ -105,6 +116,15 @@ def test_each_shard_gets_a_kernel(check_vma):
     text = lowered(jax.shard_map(jquant.matmul, mesh=x.sharding.mesh, **specs), x, q)
     assert KERNEL in text
     assert "all_gather" not in text
+
+
+@pytest.mark.kernels
+def test_each_shard_indexes_its_experts_with_more_rows_than_there_are_experts():
+    rows = jax.P("model")
+    x, index = on_mesh((jnp.ones((12, 256), X.dtype), jnp.zeros(12, jnp.int32)), rows)
+    specs = dict(mesh=x.sharding.mesh, in_specs=(rows, jax.P(), rows), out_specs=rows)
+    product = jax.shard_map(lambda x, q, index: jquant.matmul(x, q, index=index), **specs)
+    assert KERNEL in lowered(product, x, on_mesh(weight(shape=(3, 256, 64)), jax.P()), index)
 
 
 @pytest.mark.kernels

@@ -66,3 +66,10 @@ def test_jobs_go_on_after_an_error_and_a_crash():
 
 def test_a_job_that_never_ends_is_stopped_at_the_deadline():
     assert not list(gpu_jobs.results([Job("", "", functools.partial(time.sleep, 1e6))], 1, 0.5))
+
+
+def test_a_job_that_hangs_on_the_card_gives_it_up():
+    hang = "import time; from benchmarks import gpu_jobs as j; j.PATIENCE = 0.1\n"
+    run = functools.partial(exec, hang + "with j.card(alone=True): time.sleep(1e6)")
+    [(_, result)] = gpu_jobs.results([Job("", "", run)], 1, 600)
+    assert isinstance(result, Failure)

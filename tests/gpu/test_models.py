@@ -12,7 +12,7 @@ from benchmarks import gpu_models, random_models
 from jquant.gpu import support
 from jquant.models import generation
 from tests.gpu import interpreter
-from tests.gpu.test_dispatch import KERNEL, lowered
+from tests.gpu.test_dispatch import KERNEL, lowered, on_mesh
 
 pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("ignore:.*CPU kernels")]
 
@@ -82,3 +82,14 @@ def test_a_step_can_be_mapped_and_differentiated(tiny, on_a_gpu, transform):
 
     scale = jnp.ones((2, 128) if transform == "vmap" else 128, jnp.bfloat16)
     assert KERNEL in lowered(getattr(jax, transform)(logit), scale)
+
+
+def test_a_step_keeps_its_kernels_inside_the_users_own_shard_map(tiny, on_a_gpu):
+    lm, rows = jquant.load_model(tiny, "int4"), jax.P("model")
+    cache = lm.init_cache(2, 32)
+    specs = jax.P(), rows, jax.tree.map(lambda part: rows if part.ndim else jax.P(), cache)
+    params, ids = on_mesh(lm.params, jax.P()), on_mesh(jnp.ones((2, 1), jnp.int32), rows)
+    options = dict(mesh=ids.sharding.mesh, in_specs=specs, out_specs=specs[1:])
+    cache = jax.tree.map(on_mesh, cache, specs[2])
+    text = lowered(jax.shard_map(lm.apply, **options), params, ids, cache)
+    assert re.search(f"{KERNEL}.*output_operand_alias", text)  # Only attention updates in place.
