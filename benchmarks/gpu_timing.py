@@ -71,10 +71,11 @@ class Rotation:
         repeats = math.ceil(16 / math.ceil(len(x) / 64)) if rotated_bytes > 1 else 1
         self._count, self._products = count, count * repeats
 
-        # Joined again, the results need no slicing, which in a model costs no launch either.
+        # Joined again in the shape that the kernel wrote, the results need no launch to slice them.
+        # In a model, whatever reads them does that.
         @jax.jit
         def product(x: jax.Array, weights: Sequence[Any]) -> jax.Array:
-            return jnp.concatenate(products(x, weights), axis=-1)
+            return jnp.concatenate([y[None] for y in products(x, weights)], axis=-1)[0]
 
         def program(pairs: list[Any], rounds: jax.Array) -> Any:
             def once(step: jax.Array, _: Any) -> Any:

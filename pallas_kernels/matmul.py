@@ -1,7 +1,7 @@
 """The product for many rows, whose time goes into the tensor cores.
 
-It computes `W.T @ x.T`, so that weights reach them in registers. Each step of the loop first asks
-for the next step's codes and scales. Activations reach shared memory through asynchronous copies.
+It computes `W.T @ x.T`, so that weights reach them in registers. Codes and scales are asked for a
+step or more in advance. Activations reach shared memory through asynchronous copies.
 """
 
 import dataclasses

@@ -1,13 +1,14 @@
 """The product for few rows, whose time goes into reading the weights.
 
 A block takes a narrow strip of outputs, and its warps take turns along the inputs. Each warp
-loads its own codes and activations into registers, and waits for no other until the end, when
+loads its own codes and activations, and waits for no other until the end, when
 their sums are added in a fixed order. So a product is one launch, with nothing before or after.
 """
 
 import dataclasses
 import functools
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -27,10 +28,10 @@ from pallas_kernels.grid import (
     threads_for,
     warpgroup_index,
 )
-from pallas_kernels.stream import Buffers, Stream, own_buffers
+from pallas_kernels.stream import Buffers, Rows, Stream, own_buffers
 from pallas_kernels.threads import THREADS, Ref, Threads
 from pallas_kernels.tiles import Card, Strips
-from pallas_kernels.weights import CHUNK, Fetched, Packing, Reader, Source
+from pallas_kernels.weights import CHUNK, Packing, Reader, Source
 
 # For each 8 rows, a thread's sums for an even row and for the odd one after it.
 Sums = list[list[jax.Array]]
@@ -50,24 +51,17 @@ def matvec(
         raise ValueError(f"{strips} cannot multiply {rows} rows. Use Tiles.")
     grid = stack, columns.tiles
     threads = threads_for(card, strips.outputs // 8, operands.x.dtype)
-    kernel = _Kernel(threads, packing, strips, card, columns, grid)
+    kernel = _Kernel(threads, packing, strips, columns, grid)
     out = jax.ShapeDtypeStruct((stack, rows, columns.tiles * strips.outputs), dtype)
     run = launch(kernel.quantized_matvec, grid, strips.warps // 4, out, scratch(strips), card)
     return columns.split(run(operands))
 
 
 def _scratch(operands: Operands, packing: Packing, strips: Strips) -> list[Any]:
-    source, width, warpgroups = (
-        Source(packing, operands.parts),
-        strips.outputs // 8,
-        strips.warps // 4,
-    )
-    buffers = (
-        Buffers.types(source, width, warpgroups, strips.stages, operands.x)
-        if strips.stages > 0
-        else None
-    )
-    shape = warpgroups, 2 * pl.cdiv(operands.x.shape[1], 8), THREADS, width
+    source, x = Source(packing, operands.parts), operands.x
+    width, warpgroups = strips.outputs // 8, strips.warps // 4
+    buffers = Buffers.types(source, width, warpgroups, strips.stages, x) if strips.stages else None
+    shape = warpgroups, 2 * pl.cdiv(x.shape[1], 8), THREADS, width
     return [buffers, plgpu.SMEM(shape, jnp.float32), plgpu.Barrier(num_arrivals=warpgroups)]
 
 
@@ -78,12 +72,11 @@ class _Kernel:
     threads: Threads
     packing: Packing
     strips: Strips
-    card: Card
     columns: Columns
     grid: tuple[int, int]
 
     def quantized_matvec(
-        self, operands: Operands, out: Ref, buffers: Buffers, partial: Ref, written: Ref
+        self, operands: Operands, out: Ref, buffers: Buffers | None, partial: Ref, written: Ref
     ) -> None:
         threads, strips, group = self.threads, self.strips, warpgroup_index()
         matrix, column = block_index(self.grid)
@@ -107,43 +100,41 @@ class _Kernel:
             strip = out.at[matrix, :, pl.ds(column * strips.outputs, strips.outputs)]
             threads.store_runs(strip, (row, output), total.astype(out.dtype), row < out.shape[1])
 
-    def _multiply(self, reader: Reader, x: Ref, buffers: Buffers) -> Sums:
+    def _multiply(self, reader: Reader, x: Ref, buffers: Buffers | None) -> Sums:
+        """Each warp's sums over its own chunks."""
         threads, warps, (rows, inputs) = self.threads, self.strips.warps, x.shape
         thread, steps = threads.position()[0], pl.cdiv(inputs, CHUNK * warps)
 
         def chunk(step: jax.Array | int) -> jax.Array:
             return step * warps + 4 * warpgroup_index() + (thread >> 5)
 
-        def multiply(step: jax.Array, sums: Sums, fetched: Fetched, rows: Any) -> Sums:
-            if inputs % (CHUNK * warps):
-                inside = chunk(step) * CHUNK + (thread & 3) * BLOCK < inputs
-                rows = jax.tree.map(lambda pair: jnp.where(inside, pair, jnp.uint32(0)), rows)
-            weights, order = reader.pairs(fetched), input_order(self.packing.format)
-            for halves in order.reshape(-1, 2, 2):
-                a = next(weights), next(weights)
-                sums = [
-                    threads.warp_mma(own, a, [_pair(threads, pairs, *each) for each in halves])
-                    for own, pairs in zip(sums, rows, strict=True)
-                ]
-            return sums
+        stream = buffers and Stream(reader, own_buffers(buffers), chunk, steps, x)
+        if stream:
+            stream.begin()
+
+        def advance(step: jax.Array, sums: Sums) -> Sums:
+            start = chunk(step) * CHUNK + (thread & 3) * BLOCK
+            if stream:
+                fetched, pairs = stream.take(step)
+            else:
+                pairs, fetched = _load_rows(threads, x, start), reader.fetch(chunk(step))
+            if inputs % (CHUNK * warps):  # Past the end, the last block is read again.
+                pairs = jax.tree.map(lambda p: jnp.where(start < inputs, p, jnp.uint32(0)), pairs)
+            return self._add_products(sums, reader.pairs(fetched), pairs)
 
         zeros = [[threads.spread(0, jnp.float32)] * 2] * pl.cdiv(rows, 8)
-        if self.strips.stages > 0:
-            stream = Stream(reader, own_buffers(buffers), chunk, steps, x)
-            stream.begin()
-            return lax.fori_loop(
-                0, steps, lambda s, sums: multiply(s, sums, *stream.take(s)), zeros
-            )
+        return lax.fori_loop(0, steps, advance, zeros)
 
-        def direct(step: jax.Array) -> tuple[Fetched, Any]:
-            start = jnp.minimum(chunk(step) * CHUNK + (thread & 3) * BLOCK, inputs - BLOCK)
-            found = [
-                threads.gather_pairs(x, (jnp.minimum(at + (thread >> 2 & 7), rows - 1), start), 16)
-                for at in range(0, rows, 8)
+    def _add_products(self, sums: Sums, weights: Iterator[jax.Array], rows: Rows) -> Sums:
+        """The weights come in the decoder's order, and the rows are paired anew to match."""
+        threads = self.threads
+        for halves in input_order(self.packing.format).reshape(-1, 2, 2):
+            a = next(weights), next(weights)
+            sums = [
+                threads.warp_mma(own, a, [_pair(threads, pairs, *each) for each in halves])
+                for own, pairs in zip(sums, rows, strict=True)
             ]
-            return reader.fetch(chunk(step)), found
-
-        return lax.fori_loop(0, steps, lambda s, sums: multiply(s, sums, *direct(s)), zeros)
+        return sums
 
     def _total(self, partial: Ref, number: jax.Array) -> jax.Array:
         lane = self.threads.position()[0] & 31
@@ -154,6 +145,13 @@ class _Kernel:
         )
         sums = (lax.bitcast_convert_type(each, jnp.float32) for each in bits)
         return functools.reduce(operator.add, sums)
+
+
+def _load_rows(threads: Threads, x: Ref, start: jax.Array) -> Rows:
+    (rows, inputs), row = x.shape, threads.position()[0] >> 2 & 7
+    start = jnp.minimum(start, inputs - BLOCK)
+    places = ((jnp.minimum(first + row, rows - 1), start) for first in range(0, rows, 8))
+    return [threads.gather_pairs(x, place, BLOCK // 2) for place in places]
 
 
 def _pair(threads: Threads, pairs: list[jax.Array], low: int, high: int) -> jax.Array:

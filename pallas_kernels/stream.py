@@ -21,6 +21,9 @@ from pallas_kernels.weights import CHUNK, PANEL, Fetched, Reader, Source
 _WORDS = 4  # What one thread copies at once: 16 bytes, or 8 floats of x.
 _RUNS = BLOCK // (2 * _WORDS)  # Such copies in a block of x.
 
+# For each 8 rows of x, a thread's 16 pairs of one of them, in natural order.
+Rows = list[list[jax.Array]]
+
 
 class Buffers(NamedTuple):
     """Each starts with the axes [warpgroups, warps, stages]. Rows are padded across the banks."""
@@ -76,8 +79,8 @@ class Stream:
                 self._request(step)
             self._threads.commit_copies()
 
-    def take(self, step: jax.Array) -> tuple[Fetched, list[list[jax.Array]]]:
-        """The step's weights, and for each 8 rows of x a thread's 16 pairs, in natural order."""
+    def take(self, step: jax.Array) -> tuple[Fetched, Rows]:
+        """The step's weights and rows, whose buffers then go to a later step."""
         self._threads.wait_for_copies(self._stages - 1)
         taken = self._weights(step), self._rows(step)
         if self._stages < self.steps:
@@ -144,7 +147,7 @@ class Stream:
 
         return Fetched(words, {name: entries(name) for name in source.grids})
 
-    def _rows(self, step: jax.Array) -> list[list[jax.Array]]:
+    def _rows(self, step: jax.Array) -> Rows:
         def pairs(first_row: int) -> Iterator[jax.Array]:
             thread = self._threads.position()[0]
             row = jnp.minimum(first_row + (thread >> 2 & 7), self.x.shape[0] - 1)
