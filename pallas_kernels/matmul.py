@@ -48,6 +48,8 @@ def matmul(
     operands: Operands, packing: Packing, tiles: Tiles, card: Card, dtype: np.dtype
 ) -> list[jax.Array]:
     """The product with each weight, [stack, rows, out] of `dtype`, with float32 sums."""
+    if tiles.warpgroups > 1 and not card.has_copy_engine:
+        raise ValueError(f"The {card.name} has no TMA for {tiles} to share x. Use warpgroups=1.")
     stack, rows, inputs = operands.x.shape
     scratch = functools.partial(_scratch, operands, packing, card)
     tiles = fitted(tiles, scratch, card)
@@ -69,11 +71,8 @@ def matmul(
 
 def _scratch(operands: Operands, packing: Packing, card: Card, tiles: Tiles) -> list[Any]:
     source, stages = Source(packing, operands.parts), tiles.stages if card.has_copy_engine else 2
-    weights = (
-        Buffers.types(source, tiles.outputs // 32, tiles.warpgroups, tiles.ahead)
-        if tiles.ahead
-        else None
-    )
+    width = tiles.outputs // 32
+    weights = Buffers.types(source, width, tiles.warpgroups, tiles.ahead) if tiles.ahead else None
     x = plgpu.SMEM((stages, tiles.rows, CHUNK), operands.x.dtype, transforms=_SWIZZLE)
     if not card.has_copy_engine:
         return [weights, x]
@@ -126,22 +125,21 @@ class _Kernel:
             copier.refill(step - 1)
             return sums
 
+        def chunk(step: jax.Array | int) -> jax.Array:
+            return copier.first_step + step
+
         if buffers is not None:
-            stream = Stream(
-                reader, own_buffers(buffers), lambda s: copier.first_step + s, self.steps
-            )
+            stream = Stream(reader, own_buffers(buffers), chunk, self.steps)
             stream.begin()
             copier.begin()
-            return lax.fori_loop(
-                0, self.steps, lambda s, sums: product(s, stream.take(s)[0], sums), sums
-            )
+            return lax.fori_loop(0, self.steps, lambda n, y: product(n, stream.take(n)[0], y), sums)
 
         def advance(step: jax.Array, carry: tuple[Fetched, Any]) -> tuple[Fetched, Any]:
             # Coming before the wait keeps ptxas from moving these loads down to their use.
-            upcoming = reader.fetch(copier.first_step + jnp.minimum(step + 1, self.steps - 1))
+            upcoming = reader.fetch(chunk(jnp.minimum(step + 1, self.steps - 1)))
             return upcoming, product(step, *carry)
 
-        fetched = reader.fetch(copier.first_step)
+        fetched = reader.fetch(chunk(0))
         copier.begin()
         return lax.fori_loop(0, self.steps, advance, (fetched, sums))[1]
 
