@@ -6,6 +6,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+from random_models import LLAMA_1B
 
 import jquant
 from jquant.array import to_plain
@@ -16,17 +17,6 @@ from jquant.models.decoder import slots_of
 
 FOLDER = Path(__file__).parents[1] / "build" / "benchmarks"
 HUB_NAMES = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
-LLAMA_1B = {
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-    "tie_word_embeddings": True,
-}
 NAMES = [*HUB_NAMES, "1B"]
 
 

@@ -28,6 +28,9 @@ LLAMA_3_8B = dict(
     num_key_value_heads=8,
     max_position_embeddings=8192,
 )
+LLAMA_1B = LLAMA_3_8B | dict(
+    hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, tie_word_embeddings=True
+)
 TINY = LLAMA_3_8B | dict(
     vocab_size=64,
     hidden_size=128,

@@ -12,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from benchmarks import random_models
-from benchmarks.models import LLAMA_1B
 from jquant.bench import generation, timing
 from jquant.cpu import library
 from jquant.report import rows
@@ -40,7 +39,7 @@ def main() -> None:
     parser.add_argument("--scheme", default="int4")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    lm = random_models.language_model(LLAMA_1B, options.scheme, np.float32)
+    lm = random_models.language_model(random_models.LLAMA_1B, options.scheme, np.float32)
     data, contenders = np.ones(4 * timing.ROTATION_BYTES, np.uint8), {}
     for count in options.threads:
         contenders[f"{count} decode"] = on_threads(
