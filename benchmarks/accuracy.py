@@ -23,9 +23,9 @@ from models import FOLDER, HUB_NAMES
 
 import jquant
 from jquant.bench.accuracy import Reference, bits_per_weight, evaluation_windows
-from jquant.calibration.budget import Budget, budget_for
 from jquant.interop.gguf.writer import export
-from jquant.report import rows
+from jquant.models.calibration.mixed_precision import Budget, budget_for
+from jquant.params.report import rows
 
 QUESTIONS = [
     "My sourdough comes out dense. What am I doing wrong?",
@@ -57,7 +57,7 @@ def chat() -> str:
     if not (path := FOLDER / "chat.txt").exists():
         lm = jquant.load_model(HUB_NAMES["360M"], "int8")
         answers = lm.generate(QUESTIONS, 192, temperature=0.8, seed=0)
-        turns = (lm._text.render([{"role": "user", "content": each}]) for each in QUESTIONS)
+        turns = (lm._tokenizer.render([{"role": "user", "content": each}]) for each in QUESTIONS)
         path.write_text("".join(f"{q}{a}<|im_end|>\n" for q, a in zip(turns, answers, strict=True)))
     return path.read_text()
 

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jquant
-from jquant.activations import Activations
-from jquant.models.attention import View, attend
-from jquant.models.cache import Rounded, extend
-from jquant.models.parts import Settings
+from jquant.formats.activations import Activations
+from jquant.models.network.attention import View, attend
+from jquant.models.network.cache import Rounded, extend
+from jquant.models.network.layers import Settings
 
 RANDOM = np.random.default_rng(0)
 LAYERS = 8

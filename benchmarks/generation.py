@@ -15,7 +15,7 @@ from peers import LlamaCpp, Transformers
 
 import jquant
 from jquant.bench import generation, timing
-from jquant.report import rows
+from jquant.params.report import rows
 
 # (prefill or decode, sequences, tokens of context)
 WORK = {

@@ -28,8 +28,8 @@ import numpy as np
 import jquant
 from benchmarks import gpu_jobs, gpu_models, gpu_rivals, random_models
 from benchmarks import gpu_timing as timing
-from jquant.gpu import support
-from jquant.ops.matmul import matmul_each
+from jquant.array.ops.gpu import support
+from jquant.array.ops.matmul import matmul_each
 from pallas_kernels import tiles
 from tests.gpu import cases, interpreter
 

@@ -12,10 +12,10 @@ import numpy as np
 
 import jquant
 from benchmarks import gpu_jobs, gpu_timing, random_models
+from jquant.architectures.registry import read_architecture
+from jquant.architectures.tensors import tensor_infos
 from jquant.bench import generation, timing
 from jquant.checkpoint.writer import write_checkpoint
-from jquant.models.architecture import read_architecture
-from jquant.models.decoder import slots_of
 
 _PROMPT = "The river runs through the old town, and every spring the people who live there"
 _CONTEXT = 128
@@ -25,8 +25,8 @@ def write_tiny(folder: Path) -> Path:
     """A float model with random weights."""
     rng, fields = np.random.default_rng(0), random_models.TINY
     tensors = (
-        (slot.name, np.float32(rng.normal(slot.role == "scale", 0.1, slot.shape)))
-        for slot in slots_of(read_architecture(fields))
+        (info.name, np.float32(rng.normal(info.kind == "scale", 0.1, info.shape)))
+        for info in tensor_infos(read_architecture(fields))
     )
     write_checkpoint(folder, tensors, files={"config.json": json.dumps(fields).encode()})
     return folder
@@ -40,7 +40,7 @@ def compare(folder: Path | None, dtype: Any, count: int) -> str:
         xla = jquant.load_model(*source, jnp.bfloat16, implementation="xla")
         exact = jquant.load_model(*source, jnp.float32, precision="exact", implementation="xla")
         has_text = (source[0] / "tokenizer.json").exists()
-        prompt = ours._text.encode(_PROMPT, chat=False) if has_text else [1, 2, 3]
+        prompt = ours._tokenizer.encode(_PROMPT, chat=False) if has_text else [1, 2, 3]
         new, theirs = (lm.generate_ids([prompt], count)[0] for lm in (ours, xla))
         ids = np.concatenate([prompt, new])[None]
         *logits, want = (np.float64(lm.logits(ids))[0] for lm in (ours, xla, exact))
@@ -55,7 +55,7 @@ def compare(folder: Path | None, dtype: Any, count: int) -> str:
     )
     if not (error <= 2 * allowed and shortfall <= 2 * np.abs(logits[1] - want).max()):
         raise ValueError(found)
-    return found + (f": {''.join(ours._text.decode(new.tolist()))!r}" if has_text else "")
+    return found + (f": {''.join(ours._tokenizer.decode(new.tolist()))!r}" if has_text else "")
 
 
 def speed(fields: dict[str, Any], batch: int, rounds: int, summed_bytes: int) -> str:

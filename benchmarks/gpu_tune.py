@@ -19,7 +19,7 @@ import numpy as np
 import jquant
 from benchmarks import gpu_jobs, random_models
 from benchmarks import gpu_timing as timing
-from jquant.gpu import kernel, support
+from jquant.array.ops.gpu import kernel, support
 from pallas_kernels import tiles
 from pallas_kernels.tiles import Card, Problem, Strips, Tiles
 

@@ -25,10 +25,10 @@ import ml_dtypes
 import models
 import numpy as np
 
+from jquant.architectures.registry import read_architecture
+from jquant.architectures.tensors import tensor_infos
 from jquant.bench.timing import machine
-from jquant.checkpoint import shards
-from jquant.models.architecture import read_architecture
-from jquant.models.decoder import slots_of
+from jquant.checkpoint import safetensors_files
 
 LLAMA_8B = models.LLAMA_1B | {
     "hidden_size": 4096,
@@ -76,13 +76,13 @@ def synthetic(layers: int, vocabulary: int) -> Path:
 
     def tensors() -> Iterator[dict[str, np.ndarray]]:
         pool = (random.standard_normal(2**24 + 1, np.float32) * 0.02).astype(ml_dtypes.bfloat16)
-        for name, _, shape in slots_of(read_architecture(config)):
+        for name, _, shape in tensor_infos(read_architecture(config)):
             values = np.roll(pool, random.integers(len(pool))) if shape[1:] else pool[:1] * 0 + 1
             yield {name: np.resize(values.astype(pool.dtype), shape)}
 
     if not (folder / "config.json").exists():
         folder.mkdir(parents=True, exist_ok=True)
-        shards.write(folder, tensors(), {"format": "pt"})
+        safetensors_files.write(folder, tensors(), {"format": "pt"})
         (folder / "config.json").write_text(json.dumps(config))
     return folder
 

@@ -10,11 +10,11 @@ import gguf
 import numpy as np
 
 from jquant import QuantConfig, Scheme
-from jquant.checkpoint.plain import PlainTensor
 from jquant.checkpoint.reader import Checkpoint
 from jquant.checkpoint.verify import verify
 from jquant.checkpoint.writer import write_checkpoint
 from jquant.config.assign import Layer, assign
+from jquant.formats.plain import PlainTensor
 
 
 def packed_folder(folder, count):

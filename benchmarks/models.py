@@ -9,11 +9,11 @@ import numpy as np
 from random_models import LLAMA_1B
 
 import jquant
+from jquant.architectures.registry import read_architecture
+from jquant.architectures.tensors import tensor_infos
 from jquant.array import to_plain
 from jquant.checkpoint.writer import QUANTIZATION_CONFIG, write_checkpoint
 from jquant.interop.gguf.writer import export
-from jquant.models.architecture import read_architecture
-from jquant.models.decoder import slots_of
 
 FOLDER = Path(__file__).parents[1] / "build" / "benchmarks"
 HUB_NAMES = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
@@ -49,6 +49,8 @@ def _write_random(path: Path, scheme: str) -> None:
             jquant.quantize(w.astype(ml_dtypes.bfloat16), scheme, axis=-1, method="minmax")
         )
 
-    tensors = ((slot.name, tensor(slot.shape)) for slot in slots_of(read_architecture(LLAMA_1B)))
+    tensors = (
+        (info.name, tensor(info.shape)) for info in tensor_infos(read_architecture(LLAMA_1B))
+    )
     config = json.dumps(LLAMA_1B | {"quantization_config": QUANTIZATION_CONFIG})
     write_checkpoint(path, tensors, files={"config.json": config.encode()})

@@ -10,13 +10,14 @@ import numpy as np
 from flax import traverse_util
 
 import jquant
+from jquant.architectures.registry import read_architecture
+from jquant.architectures.tensors import TensorInfo, tensor_infos
 from jquant.config.config import as_config
-from jquant.models import weights
-from jquant.models.architecture import read_architecture
-from jquant.models.arena import Arena
-from jquant.models.decoder import Decoder, slots_of
 from jquant.models.language_model import LanguageModel
-from jquant.models.parts import Settings, Slot
+from jquant.models.network.decoder import Decoder
+from jquant.models.network.layers import Settings
+from jquant.models.placement.huge_pages import HugePages
+from jquant.models.weights import state_dict
 
 LLAMA_3_8B = dict(
     model_type="llama",
@@ -66,16 +67,16 @@ def packed(scheme: str | jquant.Scheme, inputs: int, outputs: int) -> jquant.Qua
 
 def language_model(fields: Mapping[str, Any], scheme: str, dtype: Any) -> LanguageModel:
     """Each layer has the scheme that `load_model` would give it, and memory of its own."""
-    model, arena = read_architecture(fields), Arena()
-    schemes = weights.plan(model, as_config(scheme))
+    model, pages = read_architecture(fields), HugePages()
+    schemes = state_dict.plan(model, as_config(scheme))
 
-    def param(slot: Slot) -> Any:
-        if (own := schemes.get(weights.layer_of(slot))) is None:
-            return (floats(*slot.shape) if slot.shape[1:] else np.ones(slot.shape)).astype(dtype)
-        q = packed(own, *slot.shape[::-1]).astype(dtype)
-        return q.T if slot.role == "embedding" else q
+    def param(info: TensorInfo) -> Any:
+        if (own := schemes.get(info.layer)) is None:
+            return (floats(*info.shape) if info.shape[1:] else np.ones(info.shape)).astype(dtype)
+        q = packed(own, *info.shape[::-1]).astype(dtype)
+        return q.T if info.kind == "embedding" else q
 
-    flat = {weights.keys_of(slot): param(slot) for slot in slots_of(model)}
-    params = jax.tree.map(lambda part: arena.place(jnp.array(part)), flat)
+    flat = {info.keys: param(info) for info in tensor_infos(model)}
+    params = jax.tree.map(lambda part: pages.place(jnp.array(part)), flat)
     decoder = Decoder(model, Settings(np.dtype(dtype), "fast", "auto"))
     return LanguageModel(decoder, traverse_util.unflatten_dict(params), {})

@@ -14,7 +14,8 @@ import numpy as np
 from benchmarks import random_models
 from jquant.bench import generation, timing
 from jquant.cpu import library
-from jquant.report import rows
+from jquant.params.report import rows
+from jquant.utils import system
 
 
 def on_threads(count: int, contender: timing.Contender) -> timing.Contender:
@@ -32,7 +33,7 @@ def reader(count: int, data: np.ndarray) -> timing.Contender:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    most = library.thread_count()
+    most = system.thread_count()
     parser.add_argument(
         "--threads", type=int, nargs="+", default=[2**n for n in range(most.bit_length())]
     )

@@ -16,9 +16,9 @@ import time
 
 import models
 
+from jquant.architectures.registry import read_architecture
 from jquant.bench.timing import machine
-from jquant.models.architecture import read_architecture
-from jquant.textfiles import read_json
+from jquant.utils.textfiles import read_json
 
 PROMPT = "Why is the sky blue?"
 # Each program prints when it has reached the point to be timed.

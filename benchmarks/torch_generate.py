@@ -13,7 +13,7 @@ import torch
 import transformers
 
 import torch_bridge
-from jquant.cpu import library
+from jquant.utils import system
 
 
 def speed(model: transformers.PreTrainedModel, tokens: int = 24) -> float:
@@ -34,7 +34,7 @@ def main() -> None:
     turns = [{name: speed(model) for name, model in models.items()} for _ in range(6)][1:]
     speeds = {name: statistics.median(turn[name] for turn in turns) for name in models}
     peer = max(speeds["float32"], speeds["bfloat16"])
-    print(f"threads: torch {torch.get_num_threads()}, jquant {library.thread_count()}")
+    print(f"threads: torch {torch.get_num_threads()}, jquant {system.thread_count()}")
     for name, value in speeds.items():
         print(f"{name:9} {value:5.1f} tokens/s  {value / peer:.2f}x")
 

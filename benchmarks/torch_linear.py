@@ -17,6 +17,7 @@ from torch import nn
 
 import torch_bridge
 from jquant.cpu import library
+from jquant.utils import system
 
 Step = Callable[[], object]
 
@@ -61,8 +62,8 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=1)
     parser.add_argument("--size", type=int, default=4096)
     args = parser.parse_args()
-    torch.set_num_threads(library.thread_count())
-    print(f"{library.instruction_set()}, {library.thread_count()} threads")
+    torch.set_num_threads(system.thread_count())
+    print(f"{library.instruction_set()}, {system.thread_count()} threads")
     x = torch.randn(args.rows, args.size)
     for group in 32, 128:
         layer = nn.Linear(args.size, args.size, bias=False)

@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 
-import jquant.models.cache  # noqa: F401  Registers the types that an export may hold.
-from jquant.cpu import ffi, library
+import jquant.models.network.cache  # noqa: F401  Registers the types that an export may hold.
+from jquant.array.ops import cpu
+from jquant.cpu import library
 
 __all__ = ["deserialize", "export"]
 
@@ -41,10 +42,10 @@ def deserialize(data: bytes | bytearray) -> jax.export.Exported:
             "Write all that `serialize` returns."
         ) from None
     if missing := set(re.findall(r"custom_call @(jquant_\w+)", program)) - set(_targets()):
-        cause = library.obstacle() or "another version of jquant made it. Export it again"
+        cause = library.unsupported_reason() or "another version of jquant made it. Export it again"
         raise ValueError(f"The export calls the kernel {min(missing)}, but {cause}.")
     return exported
 
 
 def _targets() -> list[str]:
-    return [] if library.obstacle() else ffi.targets()
+    return [] if library.unsupported_reason() else cpu.targets()

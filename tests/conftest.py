@@ -3,7 +3,7 @@ import pytest
 
 from jquant.cli import common, main
 from jquant.cpu import library
-from jquant.errors import notice_once
+from jquant.utils.errors import notice_once
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None
@@ -19,7 +19,7 @@ def _fresh_notices():
 @pytest.fixture
 def each_instruction_set():
     """Switches the core to each path that this CPU has, in turn. Compiled programs are reused."""
-    if reason := library.obstacle():
+    if reason := library.unsupported_reason():
         pytest.skip(reason)
 
     def switch():

@@ -5,8 +5,8 @@ import numpy as np
 from scipy.stats import norm
 
 from jquant.array import from_plain
-from jquant.checkpoint.plain import PlainTensor
-from jquant.scheme import Scheme
+from jquant.formats.plain import PlainTensor
+from jquant.formats.scheme import Scheme
 
 
 def _all_codes(dtype, bits):

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jquant
-from jquant.checkpoint import bitstream
-from jquant.layout import LAYOUTS
+from jquant.formats import bitstream
+from jquant.formats.layout import LAYOUTS
 from tests.reference import normal, random_weight, write_codes
 
 

@@ -12,7 +12,7 @@ from flax import nnx
 
 import jquant
 import torch_bridge
-from jquant.checkpoint import shards
+from jquant.checkpoint import safetensors_files
 from tests.interop.checkpoints.helpers import vector, write_folder
 from tests.reference import normal, relative_error
 from tests.test_golden import GOLDEN
@@ -170,7 +170,7 @@ def test_both_gptq_conventions_give_the_same_weights_in_both_frameworks(tmp_path
     source = vector("gptq-2bit-asym")
     config = json.loads((source / "config.json").read_text())
     settings = config.pop("quantization_config")
-    arrays = {name: entry.read() for name, entry in shards.scan(source)[0].items()}
+    arrays = {name: entry.read() for name, entry in safetensors_files.scan(source)[0].items()}
     for layout, zeros in ("gptq", -0x55555555), ("gptq_v2", 0):  # Both mean a zero point of 0.
         arrays |= {k: np.full_like(v, zeros) for k, v in arrays.items() if k.endswith("qzeros")}
         fields = settings | {"checkpoint_format": layout, "format": layout}

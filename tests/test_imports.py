@@ -57,7 +57,7 @@ def test_files_configs_and_the_command_line_need_no_jax():
     names = {name for name in modules_in("jquant") if within(name, parts)}
     names -= {f"jquant.{name}" for name in WITH_JAX}
     loaded = loaded_by(f"import {', '.join(names)}; jquant.FORMATS, jquant.QuantConfig")
-    assert "jquant.interop.hf.gptq" in loaded
+    assert "jquant.checkpoint.hf.gptq" in loaded
     assert not loaded & {"jax", "flax", "torch"}
 
 

@@ -104,7 +104,7 @@ def test_a_pickled_language_model_and_its_cache(objects, saved, tmp_path):
     )
 
 
-@pytest.mark.skipif(bool(library.obstacle()), reason=str(library.obstacle()))
+@pytest.mark.skipif(bool(library.unsupported_reason()), reason=str(library.unsupported_reason()))
 def test_an_exported_step(saved):
     step = jquant.serving.deserialize((saved / "step.export").read_bytes())
     lm = jquant.load_model(saved / "model", precision="exact")

@@ -11,7 +11,9 @@ from jquant.cpu import library
 from tests.reference import normal
 from tests.tiny_models import IDS, save_tiny
 
-pytestmark = pytest.mark.skipif(bool(library.obstacle()), reason=str(library.obstacle()))
+pytestmark = pytest.mark.skipif(
+    bool(library.unsupported_reason()), reason=str(library.unsupported_reason())
+)
 
 SERVER = """
 import numpy as np, jquant

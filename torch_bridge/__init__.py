@@ -7,18 +7,19 @@ quantizing does, and so do the names that take or give JAX's arrays.
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
+from jquant.utils import moved as _moved
 from torch_bridge.layers import QuantEmbedding as QuantEmbedding
 from torch_bridge.layers import QuantLinear as QuantLinear
 from torch_bridge.model import quantize_model as quantize_model
 
 if TYPE_CHECKING:
-    from torch_bridge.exchange import to_jax as to_jax
-    from torch_bridge.exchange import to_torch as to_torch
+    from torch_bridge.jax_arrays import to_jax as to_jax
+    from torch_bridge.jax_arrays import to_torch as to_torch
+    from torch_bridge.jax_models.flax_variables import from_flax as from_flax
+    from torch_bridge.jax_models.flax_variables import to_flax as to_flax
     from torch_bridge.loading import load_model as load_model
     from torch_bridge.plugin import JQuantConfig as JQuantConfig
     from torch_bridge.training import MoQ as MoQ
-    from torch_bridge.variables import from_flax as from_flax
-    from torch_bridge.variables import to_flax as to_flax
 
 if importlib.util.find_spec("transformers") is not None:
     importlib.import_module("torch_bridge.plugin")
@@ -26,12 +27,17 @@ if importlib.util.find_spec("transformers") is not None:
 _HOMES = {
     "JQuantConfig": "plugin",
     "MoQ": "training",
-    "from_flax": "variables",
+    "from_flax": "jax_models.flax_variables",
     "load_model": "loading",
-    "to_flax": "variables",
-    "to_jax": "exchange",
-    "to_torch": "exchange",
+    "to_flax": "jax_models.flax_variables",
+    "to_jax": "jax_arrays",
+    "to_torch": "jax_arrays",
 }
+
+# Paths that pickles from earlier releases hold.
+_MOVED = {"exchange": "jax_arrays", "variables": "jax_models.flax_variables"}
+for _old, _new in _MOVED.items():
+    _moved.alias(f"torch_bridge.{_old}", f"torch_bridge.{_new}", renamed={})
 
 __all__ = ["QuantEmbedding", "QuantLinear", "quantize_model", *_HOMES]
 

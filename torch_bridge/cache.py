@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jquant.activations import CacheRounding
+from jquant.formats.activations import CacheRounding
 from torch_bridge.inputs import rounded, to_codes
 
 _CODE_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}

@@ -16,11 +16,12 @@ import jquant
 from jquant.checkpoint.reader import CONFIG, companions, stored_cache
 from jquant.checkpoint.writer import check_destination, write_checkpoint
 from jquant.config.config import as_config
-from jquant.textfiles import read_json
+from jquant.utils.textfiles import read_json
 from torch_bridge.arrays import to_numpy
+from torch_bridge.conversion import convert
 from torch_bridge.holder import Holder
 from torch_bridge.loading import architecture, from_source
-from torch_bridge.model import convert, quantize_model
+from torch_bridge.model import quantize_model
 from torch_bridge.plugin import JQuantConfig, label, spare_head, untied_state
 from torch_bridge.sources import Source
 
@@ -41,7 +42,7 @@ def write_jquant(source: str, out: Path, quant: str | None) -> None:
 
 def write_flax(source: str, out: Path, quant: str | None) -> None:
     """Linen variables, which `jquant.load` opens."""
-    from torch_bridge.variables import to_flax
+    from torch_bridge.jax_models.flax_variables import to_flax
 
     model, files = _open(source, out, quant)
     jquant.save(out, to_flax(model))
@@ -88,7 +89,7 @@ def _floats(model: nn.Module) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def _from_variables(source: Source) -> nn.Module:
-    from torch_bridge.variables import from_flax
+    from torch_bridge.jax_models.flax_variables import from_flax
 
     if not (file := source.path / _TORCH_CONFIG).exists():
         raise ValueError(

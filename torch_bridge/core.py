@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from jquant.cpu import describe, library
-from jquant.spec import GRIDS
+from jquant.formats.spec import GRIDS
 from torch_bridge.arrays import numpy_dtype
 from torch_bridge.form import read_form
 
@@ -25,10 +25,10 @@ class _Buffer(ctypes.Structure):
 
 
 @functools.lru_cache(maxsize=1024)
-def obstacle(form: str) -> str | None:
+def unsupported_reason(form: str) -> str | None:
     """Why the core cannot multiply by this weight, or None if it can."""
     spec, size, names = read_form(form)
-    return describe.obstacle(spec, size, [name for name in names if name in GRIDS])
+    return describe.unsupported_reason(spec, size, [name for name in names if name in GRIDS])
 
 
 def matmul(x: Tensor, parts: Sequence[Tensor], form: str, fast: bool) -> Tensor:

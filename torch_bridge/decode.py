@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jquant import layout
-from jquant.layout import PANEL
-from jquant.scheme import Scheme, tile_sizes
+from jquant.formats import layout
+from jquant.formats.layout import PANEL
+from jquant.formats.scheme import Scheme, tile_sizes
 from torch_bridge.arrays import numpy_dtype
 from torch_bridge.form import read_form
 from torch_bridge.inputs import rotated
@@ -28,7 +28,7 @@ def decode(parts: Sequence[Tensor], form: str, dtype: torch.dtype, ids: Tensor |
 
 
 def _decode(parts: Sequence[Tensor], form: str, dtype: torch.dtype, ids: Tensor | None) -> Tensor:
-    """The formula of `jquant.spec`, as [..., in, out]."""
+    """The formula of `jquant.formats.spec`, as [..., in, out]."""
     spec, (inputs, outputs), names = read_form(form)
     named = dict(zip(names, parts, strict=True))
 

@@ -5,9 +5,9 @@ import json
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from jquant.activations import Activations
-from jquant.scheme import Scheme
-from jquant.spec import FLOAT_DTYPES, INPUT_PARTS, Spec
+from jquant.formats.activations import Activations
+from jquant.formats.scheme import Scheme
+from jquant.formats.spec import FLOAT_DTYPES, INPUT_PARTS, Spec
 
 
 class Form(NamedTuple):
@@ -16,7 +16,7 @@ class Form(NamedTuple):
     Attributes:
         spec: Its `dtype` and `transposed` mean nothing here.
         size: The inputs and the outputs.
-        names: What each part is; see `jquant.spec`.
+        names: What each part is; see `jquant.formats.spec`.
     """
 
     spec: Spec

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from jquant.checkpoint.plain import PlainTensor
 from jquant.checkpoint.reader import MARKER
-from jquant.errors import naming
-from jquant.scheme import FOREIGN_METHODS, Scheme, stored
+from jquant.formats.plain import PlainTensor
+from jquant.formats.scheme import FOREIGN_METHODS, Scheme, stored
+from jquant.utils.errors import naming
 from torch_bridge.arrays import from_numpy, to_numpy
 from torch_bridge.packed import Packed
 from torch_bridge.tensor import QuantTensor
@@ -44,7 +44,11 @@ class Holder(nn.Module):
         """The weight as a read-only tensor. Assigning a float one quantizes it."""
         if torch.compiler.is_dynamo_compiling():
             return self.packed.decode()  # The compiler drops what is not used of it.
-        return QuantTensor(self.packed) if torch.compiler.is_compiling() else _face(self.packed)
+        return (
+            QuantTensor(self.packed)
+            if torch.compiler.is_compiling()
+            else _weight_tensor(self.packed)
+        )
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.extra_repr()})"
@@ -152,12 +156,12 @@ def quantize(
         size = (columns, rows) if transposed else (rows, columns)
         return Packed.zeros(scheme, size, transposed, weight)
 
-    from torch_bridge import exchange
+    from torch_bridge import jax_arrays
 
-    return exchange.quantize(name, weight, scheme, transposed, inputs)
+    return jax_arrays.quantize(name, weight, scheme, transposed, inputs)
 
 
-def _face(packed: Packed) -> QuantTensor:
+def _weight_tensor(packed: Packed) -> QuantTensor:
     """One tensor for all tied layers, for as long as anyone holds it."""
     face = packed.notes.face()
     if face is None or (face.dtype, face.device) != (packed.dtype, packed.codes.device):

@@ -1,11 +1,11 @@
-"""A weight's inputs part in torch's own ops. `jquant.ops.inputs` is the definition."""
+"""A weight's inputs part in torch's own ops. `jquant.array.ops.inputs` is the definition."""
 
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from jquant.activations import LEAST_PEAK, TOPS, Activations
+from jquant.formats.activations import LEAST_PEAK, TOPS, Activations
 
 _EXPONENT = 0x7F800000
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from jquant.scheme import Scheme
+from jquant.formats.scheme import Scheme
 from torch_bridge.holder import Holder
 from torch_bridge.ops import checked_options
 

@@ -7,10 +7,10 @@ import transformers
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
+from jquant.checkpoint import hub
 from jquant.config.config import ConfigLike
-from jquant.errors import check_choice, naming
-from jquant.models import hub
-from jquant.textfiles import parse_json
+from jquant.utils.errors import check_choice, naming
+from jquant.utils.textfiles import parse_json
 from torch_bridge.cache import rounding_of
 from torch_bridge.plugin import JQuantConfig
 from torch_bridge.sources import Source

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from jquant.activations import Activations
-from jquant.errors import check_choice, notice_once
+from jquant.formats.activations import Activations
+from jquant.utils.errors import check_choice, notice_once
 from torch_bridge import core, inputs
 from torch_bridge.decode import decode
 from torch_bridge.form import read_form, without_inputs
@@ -139,7 +139,7 @@ def _check_input(x: Tensor, codes: Tensor, form: str) -> None:
 def _uses_core(x: Tensor, form: str, implementation: str) -> bool:
     if implementation not in ("auto", "cpu") or (implementation == "auto" and not x.is_cpu):
         return False
-    reason = core.obstacle(form) if x.is_cpu else f"the input is on {x.device}"
+    reason = core.unsupported_reason(form) if x.is_cpu else f"the input is on {x.device}"
     if x.dtype == torch.float64:
         reason = "the CPU kernels do not compute in float64"
     if reason is None:

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from jquant.checkpoint import bitstream
-from jquant.checkpoint.plain import PlainTensor
-from jquant.layout import BLOCK
-from jquant.scheme import Scheme, grid_shape, stored
-from jquant.spec import FLOAT_DTYPES, INPUT_PARTS, PARTS, Spec
+from jquant.formats import bitstream
+from jquant.formats.layout import BLOCK
+from jquant.formats.plain import PlainTensor
+from jquant.formats.scheme import Scheme, grid_shape, stored
+from jquant.formats.spec import FLOAT_DTYPES, INPUT_PARTS, PARTS, Spec
 from torch_bridge import ops
 from torch_bridge.arrays import from_numpy, numpy_dtype, to_numpy, torch_dtype
 from torch_bridge.form import write_form

@@ -15,8 +15,7 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from jquant.activations import CacheRounding
-from jquant.checkpoint import checksums, shards
+from jquant.checkpoint import checksums, safetensors_files
 from jquant.checkpoint.header import metadata_for
 from jquant.checkpoint.reader import (
     QUANTIZATION_CONFIG,
@@ -25,9 +24,10 @@ from jquant.checkpoint.reader import (
     stored_cache,
 )
 from jquant.config.config import ConfigLike, QuantConfig, as_config, sparing_head
-from jquant.errors import naming
-from jquant.spec import PARTS
-from torch_bridge import model as conversion
+from jquant.formats.activations import CacheRounding
+from jquant.formats.spec import PARTS
+from jquant.utils.errors import naming
+from torch_bridge import conversion
 from torch_bridge.arrays import to_numpy
 from torch_bridge.cache import check_cache, rounding_of
 from torch_bridge.holder import is_marker, quantize
@@ -187,6 +187,9 @@ def mark_quantized(module: nn.Module) -> None:
         model._tied_weights_keys = {user: owner for user, owner in ties if user in floats}
 
 
+conversion.AFTER_CONVERT.append(mark_quantized)
+
+
 def label(model: Any) -> None:
     """Marks the config as jquant's. It may be a float model's too, so this waits for a save."""
     if not isinstance(getattr(model.config, "quantization_config", None), JQuantConfig):
@@ -224,7 +227,7 @@ def _layer(key: str) -> str:
 
 
 def _read_packed(folder: Path, model: PreTrainedModel) -> dict[str, Packed]:
-    checkpoint, (entries, _) = Checkpoint(folder), shards.scan(folder)
+    checkpoint, (entries, _) = Checkpoint(folder), safetensors_files.scan(folder)
     with naming(folder):
         _check_complete(set(checkpoint), model)
     names = (name for name in checkpoint if f"{name}.spec" in entries)

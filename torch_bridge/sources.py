@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jquant.checkpoint.plain import PlainTensor
+from jquant.checkpoint import hub
 from jquant.checkpoint.reader import CONFIG, Checkpoint, companions, read_config
-from jquant.checkpoint.shards import check_fetched, read_index
-from jquant.errors import naming
-from jquant.models import hub
+from jquant.checkpoint.safetensors_files import check_fetched, read_index
+from jquant.formats.plain import PlainTensor
+from jquant.utils.errors import naming
 from torch_bridge.arrays import from_numpy, to_numpy, torch_dtype
 from torch_bridge.holder import is_marker
 from torch_bridge.packed import Packed

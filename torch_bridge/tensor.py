@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
-from jquant.errors import notice_once
-from jquant.scheme import Scheme
+from jquant.formats.scheme import Scheme
+from jquant.utils.errors import notice_once
 from torch_bridge.packed import Packed
 
 aten = torch.ops.aten

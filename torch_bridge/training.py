@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from jquant.config.training import DeepSpeedConfig, PowerIteration, read_moq
 from jquant.training import schedule
 from jquant.training.grids import group_size, round_to_grid
-from torch_bridge.model import convert, is_transposed, tied_groups
+from jquant.training.packing import pack_matrix
+from torch_bridge.conversion import convert, is_transposed, tied_groups
+from torch_bridge.jax_arrays import to_jax, to_torch
 
 
 class MoQ:
@@ -107,9 +109,6 @@ class MoQ:
         return self._model
 
     def _packed(self, name: str, layer: Any) -> nn.Parameter:
-        from jquant.training.packing import pack_matrix
-        from torch_bridge.exchange import to_jax, to_torch
-
         w, grid = to_jax((layer.weight.detach(), self._grids[name]))
         size = group_size(w.shape, schedule.form_of(self._moq))
         q = pack_matrix(name, w, is_transposed(layer), bits=self.bits[name], size=size, **grid)

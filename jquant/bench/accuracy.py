@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jquant.calibration.texts import Corpus, tokens_of, windows_of
+from jquant.models.calibration.texts import Corpus, tokens_of, windows_of
 from jquant.models.language_model import LanguageModel
-from jquant.report import rows
+from jquant.params.report import rows
 
 
 class Accuracy(NamedTuple):
@@ -50,7 +50,7 @@ class Reference:
 
 def evaluation_windows(lm: LanguageModel, text: Corpus, count: int, length: int) -> np.ndarray:
     """The first windows of a text, tokenized whole."""
-    windows = windows_of(tokens_of(text, lm._text), min(length, lm._model.context))[:count]
+    windows = windows_of(tokens_of(text, lm._tokenizer), min(length, lm._model.context))[:count]
     if windows.shape != (count, length):
         warnings.warn(
             f"The text and the model's context allow {len(windows)} windows of {windows.shape[1]} "

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jquant.bench.timing import Contender
-from jquant.models.generation import LONGEST_RUN
+from jquant.models.generation.loop import LONGEST_RUN
 from jquant.models.language_model import LanguageModel
 
 # The steps that one turn decodes. The context grows by this much a round.

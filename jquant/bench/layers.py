@@ -8,15 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
-from jquant import trees
-from jquant.array import is_packed
-from jquant.calibration.language import float_logits
-from jquant.calibration.program import Weight, program_of
+from jquant.array import is_packed, trees
+from jquant.array.ops.decode import dequantize
+from jquant.array.views import View
 from jquant.calibration.walk import Stream, walk
 from jquant.config.rules import canonical
-from jquant.contraction import View
+from jquant.models.calibration.calibrate import float_logits
 from jquant.models.language_model import LanguageModel
-from jquant.ops.decode import dequantize
+from jquant.tracing.program import Weight, program_of
 
 
 def errors_by_layer(

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jquant.errors import printable
+from jquant.utils.errors import printable
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 

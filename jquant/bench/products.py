@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jquant.array.ops.matmul import matmul
 from jquant.bench.timing import ROTATION_BYTES, Contender, race
-from jquant.ops.matmul import matmul
 from jquant.quantizer.quantize import quantize
 
 # Gives the contender for a number of rows.

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from jquant.cpu import library
+from jquant.utils import system
 
 # Does some work, and returns how many units of it: products, tokens or bytes.
 Contender = Callable[[], float]
@@ -33,8 +34,8 @@ def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, float]:
 
 def memory_reader() -> Contender:
     """Reads memory as fast as the kernels' number of threads can: the roofline."""
-    threads = ThreadPoolExecutor(library.thread_count())
-    shares = np.array_split(np.ones(2 * ROTATION_BYTES, np.uint8), library.thread_count())
+    threads = ThreadPoolExecutor(system.thread_count())
+    shares = np.array_split(np.ones(2 * ROTATION_BYTES, np.uint8), system.thread_count())
 
     def read() -> float:
         list(threads.map(np.max, shares))
@@ -48,5 +49,5 @@ def machine() -> str:
     fields = dict(re.findall(r"(?m)^(.+?)\s*: (.*)$", info.read_text())) if info.exists() else {}
     name = fields.get("model name") or platform.processor() or platform.machine()
     family = f" (family {fields['cpu family']})" if "cpu family" in fields else ""
-    path = "no CPU kernels" if library.obstacle() else library.instruction_set()
-    return f"{name}{family}, {library.thread_count()} threads, {path}"
+    path = "no CPU kernels" if library.unsupported_reason() else library.instruction_set()
+    return f"{name}{family}, {system.thread_count()} threads, {path}"

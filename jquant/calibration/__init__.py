@@ -1,1 +1,1 @@
-"""Methods that need data."""
+"""Methods that need data, for any model."""

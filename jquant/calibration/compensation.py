@@ -15,11 +15,11 @@ from jax import lax
 from jax.scipy.linalg import block_diag, solve_triangular
 
 from jquant.array import QuantArray, matrix_size
-from jquant.layout import BLOCK, LAYOUTS
-from jquant.quantizer.codes import encode, nearest_value
+from jquant.array.ops.codes import encode, nearest_value
+from jquant.formats.layout import BLOCK, LAYOUTS
+from jquant.formats.scheme import Scheme, tile_sizes
+from jquant.formats.spec import padding_for
 from jquant.quantizer.quantize import quantize_weighted
-from jquant.scheme import Scheme, tile_sizes
-from jquant.spec import padding_for
 
 
 class Curvature(NamedTuple):

@@ -12,19 +12,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jquant.activations import unobserved
 from jquant.array import QuantArray, with_spec
+from jquant.array.ops.decode import dequantize
 from jquant.calibration.compensation import quantize_compensated
 from jquant.calibration.moments import Moments, Streams
 from jquant.calibration.observers import fit_inputs
-from jquant.calibration.program import Product, Weight, program_of
 from jquant.calibration.walk import Stream, walk
-from jquant.errors import naming, printable
-from jquant.ops.decode import dequantize
-from jquant.progress import Progress
+from jquant.formats.activations import unobserved
+from jquant.formats.scheme import FOREIGN_METHODS, Scheme, needs_data
 from jquant.quantizer.inputs import Inputs
 from jquant.quantizer.tree import quantize_layer
-from jquant.scheme import FOREIGN_METHODS, Scheme, needs_data
+from jquant.tracing.program import Product, Weight, program_of
+from jquant.utils.errors import naming, printable
+from jquant.utils.progress import Progress
 
 
 class _Matrix(NamedTuple):

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jquant.calibration.compensation import Curvature, curvature_of
-from jquant.calibration.program import Product
 from jquant.calibration.walk import Stream
 from jquant.quantizer.inputs import Inputs
+from jquant.tracing.program import Product
 
 # A symmetric product is computed in strips of this many rows, above the diagonal only.
 _STRIP = 384

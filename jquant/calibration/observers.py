@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jquant.activations import Activations, check_blocks
+from jquant.formats.activations import Activations, check_blocks
+from jquant.formats.scheme import Scheme
 from jquant.quantizer.inputs import Inputs
-from jquant.scheme import Scheme
 
 _LEAST_DIVISOR = 1e-5
 

@@ -14,14 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Var
 
+from jquant.array.ops.decode import dequantize
 from jquant.calibration.moments import measure_curvature
-from jquant.calibration.program import Program, Step, Weight, program_of
-from jquant.calibration.tracing import type_of
 from jquant.calibration.walk import Stream, walk
-from jquant.ops.decode import dequantize
-from jquant.progress import Progress
+from jquant.formats.scheme import Scheme
 from jquant.quantizer.quantize import quantize_weighted
-from jquant.scheme import Scheme
+from jquant.tracing.jaxpr import type_of
+from jquant.tracing.program import Program, Step, Weight, program_of
+from jquant.utils.progress import Progress
 
 # Each scheme is tried on this many of a layer's outputs.
 _TRIED = 128

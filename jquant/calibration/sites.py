@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jquant.array import QuantArray, is_packed
 from jquant.calibration.fitting import calibrate
 from jquant.calibration.observers import listed_batches
-from jquant.calibration.program import Weight
 from jquant.config.config import ConfigLike, as_config
-from jquant.progress import showing_progress
 from jquant.quantizer.tree import Packer, Site, schemes_of
+from jquant.tracing.program import Weight
+from jquant.utils.progress import showing_progress
 
 # Applies the model to a tuple of arguments, with an array in place of each of some sites' weights.
 Model = Callable[[dict[Hashable, jax.Array], tuple], Any]

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Var
 
-from jquant.calibration.program import Product, Program, Step, Weight
-from jquant.calibration.tracing import type_of
+from jquant.tracing.jaxpr import type_of
+from jquant.tracing.program import Product, Program, Step, Weight
 
 # Gives a weight's member as float32 [in, out].
 Matrices = Callable[[int, int], jax.Array]

@@ -1,1 +1,1 @@
-"""The file format: its schema, safetensors files, and atomic writes. NumPy only."""
+"""Opens any model file, and writes those of jquant. No JAX."""

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from jquant.checkpoint.checksums import crc32
-from jquant.checkpoint.shards import is_file_name
-from jquant.errors import check_choice
-from jquant.textfiles import parse_json
+from jquant.checkpoint.safetensors_files import is_file_name
+from jquant.utils.errors import check_choice
+from jquant.utils.textfiles import parse_json
 
 FORMAT_VERSION = 1
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from jquant.checkpoint import shards
-from jquant.checkpoint.plain import PlainTensor, Tensor
+from jquant.checkpoint import safetensors_files
 from jquant.checkpoint.reader import Checkpoint, native_readers
-from jquant.layout import PANEL
+from jquant.formats.layout import PANEL
+from jquant.formats.plain import PlainTensor, Tensor
 
 
 def mapped(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
@@ -27,8 +27,8 @@ def mapped(tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
     return lazy
 
 
-class _Mapped(shards.Entry):
-    def read(self, box: shards.Box = ()) -> np.ndarray:
+class _Mapped(safetensors_files.Entry):
+    def read(self, box: safetensors_files.Box = ()) -> np.ndarray:
         if box or len(self.shape) < 2 or 0 in self.shape:
             return super().read(box)
         return np.memmap(self.file, self.dtype, "r", self.offset, self.shape)
@@ -39,8 +39,8 @@ def are_equal(tensors: Mapping[str, Any], a: str, b: str) -> bool:
     first, second = tensors[a], tensors[b]
     if not isinstance(first, np.memmap) or first.shape != second.shape:
         return np.array_equal(first, second)
-    slabs = (slice(start, start + 1024) for start in range(0, len(first), 1024))
-    return all(np.array_equal(tensors[a][rows], tensors[b][rows]) for rows in slabs)
+    chunks = (slice(start, start + 1024) for start in range(0, len(first), 1024))
+    return all(np.array_equal(tensors[a][rows], tensors[b][rows]) for rows in chunks)
 
 
 def row_unit(tensor: Tensor) -> int:
@@ -61,19 +61,19 @@ def take_rows(tensor: Tensor, start: int, stop: int) -> Tensor:
     return dataclasses.replace(tensor, shape=shape, parts={**tensor.parts, **cut})
 
 
-def join_rows(slabs: Iterator[PlainTensor], rows: int) -> PlainTensor:
-    """Undoes `take_rows`, holding only one slab beside the result."""
-    first, start = next(slabs), 0
+def join_rows(chunks: Iterator[PlainTensor], rows: int) -> PlainTensor:
+    """Undoes `take_rows`, holding only one chunk beside the result."""
+    first, start = next(chunks), 0
     heights = _heights(first)
     joined = {
         name: np.empty((-(-rows // heights[name]), part.shape[1]), part.dtype)
         for name, part in first.parts.items()
         if name in heights
     }
-    for slab in itertools.chain([first], slabs):
+    for chunk in itertools.chain([first], chunks):
         for name, height in heights.items():
-            joined[name][start // height :][: len(slab.parts[name])] = slab.parts[name]
-        start += slab.shape[0]
+            joined[name][start // height :][: len(chunk.parts[name])] = chunk.parts[name]
+        start += chunk.shape[0]
     return dataclasses.replace(first, shape=(rows, first.shape[1]), parts={**first.parts, **joined})
 
 

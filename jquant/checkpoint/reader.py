@@ -11,18 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from jquant.activations import Activations, CacheRounding
-from jquant.checkpoint import shards
+from jquant.architectures.tensors import is_conv1d
+from jquant.checkpoint import safetensors_files
+from jquant.checkpoint.gguf import container
+from jquant.checkpoint.gguf.reader import GgufFile
 from jquant.checkpoint.header import FORMAT_VERSION, check_fields, read_header
-from jquant.checkpoint.plain import PlainTensor, Readers, Tensor
-from jquant.errors import naming
-from jquant.interop.gguf import container
-from jquant.interop.gguf.names import is_conv1d
-from jquant.interop.gguf.reader import GgufFile
-from jquant.interop.hf import reader as hf
-from jquant.interop.hf import rounding
-from jquant.spec import GRIDS
-from jquant.textfiles import read_bytes, read_json
+from jquant.checkpoint.hf import reader as hf
+from jquant.checkpoint.hf import rounding
+from jquant.formats.activations import Activations, CacheRounding, read_cache
+from jquant.formats.plain import PlainTensor, Readers, Tensor
+from jquant.formats.spec import GRIDS
+from jquant.utils.errors import naming
+from jquant.utils.textfiles import read_bytes, read_json
 
 CONFIG = "config.json"
 QUANTIZATION_CONFIG = {"quant_method": "jquant", "format_version": FORMAT_VERSION}
@@ -60,7 +60,7 @@ class Checkpoint(Mapping[str, Tensor]):
         self.config: dict[str, Any] = {}
         self.origin: str | None = None
         self.tree: Any = None
-        self.entries: dict[str, shards.Entry] = {}
+        self.entries: dict[str, safetensors_files.Entry] = {}
         self._folder = self.path if self.path.is_dir() else self.path.parent
         self._gguf: GgufFile | None = None
         file = gguf_file(self.path)
@@ -124,7 +124,7 @@ class Checkpoint(Mapping[str, Tensor]):
         return self._gguf.readers
 
     def _open_safetensors(self) -> Readers:
-        entries, metadata = shards.scan(hf.weights_in(self.path))
+        entries, metadata = safetensors_files.scan(hf.weights_in(self.path))
         with naming(self.path):
             self.tree = read_header(metadata).get("tree")
         if self.tree is None or self.path.is_dir():
@@ -161,7 +161,7 @@ def companions(folder: Path) -> dict[str, bytes]:
 
 def gguf_file(path: Path) -> Path | None:
     """The GGUF file that holds a checkpoint, if one does. In a folder, safetensors come first."""
-    if (path / shards.SINGLE).exists() or (path / shards.INDEX).exists():
+    if (path / safetensors_files.SINGLE).exists() or (path / safetensors_files.INDEX).exists():
         return None
     return container.find(path)
 
@@ -188,13 +188,11 @@ def check_quantization_config(fields: object) -> None:
 
 def stored_cache(fields: Mapping[str, Any]) -> CacheRounding | None:
     """The KV cache that jquant's `quantization_config` describes."""
-    from jquant.config.activations import read_cache  # The configs' readers import this package.
-
     return read_cache(fields.get("kv_cache"))
 
 
-def native_readers(entries: Mapping[str, shards.Entry]) -> Readers:
-    def read(parts: Mapping[str, shards.Entry]) -> PlainTensor:
+def native_readers(entries: Mapping[str, safetensors_files.Entry]) -> Readers:
+    def read(parts: Mapping[str, safetensors_files.Entry]) -> PlainTensor:
         return PlainTensor.from_arrays({name: entry.read() for name, entry in parts.items()})
 
     owners = _parts_by_owner(entries)
@@ -206,8 +204,10 @@ def native_readers(entries: Mapping[str, shards.Entry]) -> Readers:
     }
 
 
-def _parts_by_owner(entries: Mapping[str, shards.Entry]) -> dict[str, dict[str, shards.Entry]]:
-    parts: dict[str, dict[str, shards.Entry]] = defaultdict(dict)
+def _parts_by_owner(
+    entries: Mapping[str, safetensors_files.Entry],
+) -> dict[str, dict[str, safetensors_files.Entry]]:
+    parts: dict[str, dict[str, safetensors_files.Entry]] = defaultdict(dict)
     for name, entry in entries.items():
         owner, _, part = name.rpartition(".")
         marker = entries.get(owner)

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from jquant.checkpoint import atomic, shards
-from jquant.checkpoint.plain import Tensor
+from jquant.checkpoint import atomic, safetensors_files
 from jquant.checkpoint.writer import write_shard
+from jquant.formats.plain import Tensor
 
 _JOB = "job.txt"
 
@@ -41,7 +41,7 @@ def write(path: Path, tensors: Iterable[tuple[str, Tensor]], files: Mapping[str,
 
 def is_written(path: Path) -> bool:
     try:
-        shards.scan(path)
+        safetensors_files.scan(path)
     except OSError:
         return False
     return True

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jquant.checkpoint import checksums, shards
+from jquant.checkpoint import checksums, safetensors_files
 from jquant.checkpoint.checksums import crc32
 from jquant.checkpoint.header import read_header
+from jquant.checkpoint.hf.reader import weights_in
 from jquant.checkpoint.reader import gguf_file
-from jquant.errors import naming
-from jquant.interop.hf.reader import weights_in
-from jquant.textfiles import parse_json, read_bytes
+from jquant.utils.errors import naming
+from jquant.utils.textfiles import parse_json, read_bytes
 
 
 class Verified(NamedTuple):
@@ -25,12 +25,12 @@ def verify(path: Path) -> Verified:
     """Raises unless all that has a checksum matches it, and every array has one."""
     if file := gguf_file(path):
         raise _no_checksums(file)
-    entries, metadata = shards.scan(weights_in(path))
-    by_file: dict[Path, dict[str, shards.Entry]] = defaultdict(dict)
+    entries, metadata = safetensors_files.scan(weights_in(path))
+    by_file: dict[Path, dict[str, safetensors_files.Entry]] = defaultdict(dict)
     for name, entry in entries.items():
         by_file[entry.file][name] = entry
     # A checkpoint of no arrays still has its one file.
-    by_file = by_file or {path / shards.SINGLE if path.is_dir() else path: {}}
+    by_file = by_file or {path / safetensors_files.SINGLE if path.is_dir() else path: {}}
     listed = {name for file, own in by_file.items() for name in _verify_shard(file, own)}
     if not path.is_dir():
         return Verified(len(entries), [])
@@ -44,9 +44,9 @@ def verify(path: Path) -> Verified:
     return Verified(len(entries), sorted(files))
 
 
-def _verify_shard(file: Path, entries: Mapping[str, shards.Entry]) -> Mapping[str, Any]:
+def _verify_shard(file: Path, entries: Mapping[str, safetensors_files.Entry]) -> Mapping[str, Any]:
     """Gives the checksums of tensors that the file lists, which may be of other shards too."""
-    metadata = shards.scan(file)[1]
+    metadata = safetensors_files.scan(file)[1]
     with naming(file):
         read_header(metadata)  # A newer format may keep its checksums in another way.
     if checksums.KEY not in metadata:

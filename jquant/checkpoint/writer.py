@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from jquant import limits
-from jquant.checkpoint import atomic, shards
+from jquant.checkpoint import atomic, safetensors_files
 from jquant.checkpoint.header import metadata_for
-from jquant.checkpoint.plain import PlainTensor, Tensor
 from jquant.checkpoint.reader import COMPANIONS, CONFIG, MARKER, QUANTIZATION_CONFIG
-from jquant.textfiles import read_json
+from jquant.formats.plain import PlainTensor, Tensor
+from jquant.utils import limits
+from jquant.utils.textfiles import read_json
 
 _TREE_CONFIG = {"quantization_config": QUANTIZATION_CONFIG}
 _TREE_FILES = {CONFIG: json.dumps(_TREE_CONFIG).encode()}
@@ -43,7 +43,7 @@ def write_checkpoint(
             write_shard(draft, tensors, tree=tree)
             return
         draft.mkdir()
-        shards.write(draft, _groups(tensors), metadata_for(tree, files or _TREE_FILES))
+        safetensors_files.write(draft, _groups(tensors), metadata_for(tree, files or _TREE_FILES))
         _add_files(draft, files, old=path)
 
 
@@ -55,7 +55,7 @@ def write_shard(
 ) -> None:
     """Of `files`, which will lie beside it, it keeps the checksums."""
     arrays = {name: array for group in _groups(tensors) for name, array in group.items()}
-    shards.write_file(path, arrays, metadata_for(tree, files))
+    safetensors_files.write_file(path, arrays, metadata_for(tree, files))
 
 
 def assemble(path: Path, written: Sequence[Path], files: Mapping[str, bytes]) -> None:
@@ -67,8 +67,10 @@ def assemble(path: Path, written: Sequence[Path], files: Mapping[str, bytes]) ->
         sizes = []
         for number, shard in enumerate(written):
             _link_or_copy(str(shard), str(draft / str(number)))
-            sizes.append({name: entry.nbytes for name, entry in shards.scan(shard)[0].items()})
-        shards.name_shards(draft, sizes)
+            sizes.append(
+                {name: entry.nbytes for name, entry in safetensors_files.scan(shard)[0].items()}
+            )
+        safetensors_files.name_shards(draft, sizes)
         _add_files(draft, files, old=path)
 
 
@@ -89,8 +91,12 @@ def _is_ours(path: Path) -> bool:
         fields = read_json(path / CONFIG).get("quantization_config") if path.is_dir() else None
         if isinstance(fields, dict):
             return fields.get("quant_method") == "jquant"
-        named = path.is_file() or (path / shards.SINGLE).exists() or (path / shards.INDEX).exists()
-        return named and "jquant" in shards.scan(path)[1]
+        named = (
+            path.is_file()
+            or (path / safetensors_files.SINGLE).exists()
+            or (path / safetensors_files.INDEX).exists()
+        )
+        return named and "jquant" in safetensors_files.scan(path)[1]
     except (OSError, ValueError):
         return False
 
@@ -121,7 +127,7 @@ def _keep_other_files(old: Path, draft: Path, outdated: Iterable[str]) -> None:
         if Path(folder) != old:
             return set()
         weights = {file.name for file in old.glob("model-*-of-*.safetensors")}
-        return {CONFIG, shards.SINGLE, shards.INDEX, *outdated, *weights}
+        return {CONFIG, safetensors_files.SINGLE, safetensors_files.INDEX, *outdated, *weights}
 
     if old.is_dir():
         shutil.copytree(old, draft, True, ours, _link_or_copy, dirs_exist_ok=True)

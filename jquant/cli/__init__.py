@@ -14,7 +14,7 @@ from jquant.cli.eval import evaluate
 from jquant.cli.generate import generate
 from jquant.cli.inspect import inspect
 from jquant.cli.quantize import quantize
-from jquant.errors import printable
+from jquant.utils.errors import printable
 
 
 @click.group(

@@ -66,7 +66,7 @@ def _generation(
     model: str, quant: str | None, batch: int, context: int, rounds: int
 ) -> Iterator[Record]:
     from jquant.bench import generation, timing
-    from jquant.report import rows
+    from jquant.params.report import rows
 
     lm = load(model, quant)
     contenders = {

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from jquant.progress import Progress, showing_progress
+from jquant.utils.progress import Progress, showing_progress
 
 if TYPE_CHECKING:
     from jquant.models.language_model import LanguageModel
-    from jquant.report import Row
+    from jquant.params.report import Row
 
 QUANT_HELP = "A scheme such as int4, nf4 or int8-g64, or a JSON config file."
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
@@ -44,7 +44,7 @@ def quantizing() -> AbstractContextManager[Progress]:
 
 
 def print_summary(rows: Sequence["Row"], as_json: bool, **more_json: Any) -> None:
-    from jquant.report import render
+    from jquant.params.report import render
 
     if not as_json:
         click.echo(render(rows))
@@ -57,7 +57,7 @@ def _keep_compiled_programs() -> None:
     """Turns on JAX's persistent cache, unless the user has set it up or its folder is read-only."""
     import jax
 
-    from jquant.models.shelf import cache_folder
+    from jquant.utils.system import cache_folder
 
     if "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return

@@ -13,7 +13,7 @@ TARGETS = {
     "jquant": "torch_bridge.checkpoints:write_jquant",
     "flax": "torch_bridge.checkpoints:write_flax",
     "transformers": "torch_bridge.checkpoints:write_transformers",
-    "compressed-tensors": "jquant.interop.hf.writer:export",
+    "compressed-tensors": "jquant.interop.compressed_tensors:export",
     "gguf": "jquant.interop.gguf.writer:export",
 }
 
@@ -32,7 +32,7 @@ TARGETS = {
 @click.option("--quant", help=f"{QUANT_HELP} By default the weights stay as they are.")
 def convert(source: str, out: Path, target: str, quant: str | None) -> None:
     """Convert SOURCE, a Hugging Face name, a folder or a file, into the checkpoint OUT."""
-    from jquant.interop.native import convert_if_foreign
+    from jquant.checkpoint.convert import convert_if_foreign
 
     refuse_overwriting(source, out)
     if not (target == "jquant" and quant is None and convert_if_foreign(source, out)):

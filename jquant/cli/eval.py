@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from jquant.cli.common import QUANT_HELP, json_option, load
-from jquant.errors import printable
+from jquant.utils.errors import printable
 
 if TYPE_CHECKING:
     from jquant.bench.accuracy import Accuracy

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from jquant.cli.common import QUANT_HELP, json_option, load
-from jquant.errors import printable
+from jquant.utils.errors import printable
 
 
 @click.command()
@@ -49,20 +49,20 @@ def generate(
     **sampling: Any,
 ) -> None:
     """Stream an answer from MODEL, a Hugging Face name or a folder."""
-    from jquant.models.sampling import make_sampler
-    from jquant.models.streaming import offloaded_bytes
-    from jquant.report import rows
+    from jquant.array.trees import offloaded_bytes
+    from jquant.models.generation.sampling import make_sampler
+    from jquant.params.report import rows
 
     make_sampler(**sampling)  # A bad setting should not wait for the model.
     placement = dict(memory_budget=memory_budget, offload=offload)
     lm = load(model, quant, dtype=dtype, precision=precision, activations=activations, **placement)
-    ids = lm._text.encode(prompt, chat)
+    ids = lm._tokenizer.encode(prompt, chat)
     if context.get_parameter_source("max_new_tokens") is click.core.ParameterSource.DEFAULT:
         max_new_tokens = max(min(max_new_tokens, lm._model.context - len(ids)), 1)
 
     times, text = [time.perf_counter()], ""
     tokens = _timed(lm._stream_ids(ids, max_new_tokens, **sampling), times)
-    for piece in lm._text.decode(token for token in tokens if token not in lm._stop_ids):
+    for piece in lm._tokenizer.decode(token for token in tokens if token not in lm._stop_ids):
         text += piece
         if not as_json:
             click.echo(printable(piece, keep="\n\t"), nl=False)
@@ -83,7 +83,7 @@ def _timed(tokens: Iterator[int], times: list[float]) -> Iterator[int]:
 
 
 def _figures(times: list[float], prompt_tokens: int, weight_bytes: int) -> dict[str, Any]:
-    from jquant.models.generation import STREAM_RUN
+    from jquant.models.generation.loop import STREAM_RUN
 
     # The first token and the first run after it wait for the compiler.
     steady = times[1 + STREAM_RUN :]
@@ -99,7 +99,7 @@ def _figures(times: list[float], prompt_tokens: int, weight_bytes: int) -> dict[
 
 
 def _describe(figures: dict[str, Any]) -> str:
-    from jquant.report import format_bytes
+    from jquant.params.report import format_bytes
 
     peak, offloaded = figures["peak_memory_bytes"], figures["offloaded_bytes"]
     return (

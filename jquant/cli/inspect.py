@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from jquant.cli.common import json_option, print_summary
-from jquant.errors import printable
+from jquant.utils.errors import printable
 
 _ON_REQUEST = "jquant uses float, unless load_model is given activations=True."
 
@@ -23,11 +23,11 @@ def inspect(model: str, verifies: bool, as_json: bool) -> None:
     import jax
 
     from jquant.array import QuantArray
-    from jquant.checkpoint.plain import PlainTensor
+    from jquant.checkpoint.hub import weights_path
     from jquant.checkpoint.reader import Checkpoint
     from jquant.checkpoint.verify import verify
-    from jquant.models.hub import weights_path
-    from jquant.report import name_of, rows_of
+    from jquant.formats.plain import PlainTensor
+    from jquant.params.report import name_of, rows_of
 
     def outline(name: str) -> Any:
         """The tensor is read, and so checked, but only its shapes are kept."""
@@ -66,6 +66,10 @@ def _notes(origin: str | None, activations: dict[str, dict[str, Any]]) -> Iterat
 
 def _ties(config: dict[str, Any], layers: list[str]) -> dict[str, str]:
     """A language model whose file has no head uses its table for one."""
-    tables = [name for name in layers if name.rpartition(".")[2] in ("embed_tokens", "wte")]
-    tied = "model_type" in config and "lm_head" not in layers and len(tables) == 1
-    return {"lm_head": tables[0]} if tied else {}
+    from jquant.architectures.description import HEAD
+    from jquant.architectures.registry import FAMILIES
+
+    known = {family.path("token_embd")[-1] for family in FAMILIES.values()}
+    tables = [name for name in layers if name.rpartition(".")[2] in known]
+    tied = "model_type" in config and HEAD not in layers and len(tables) == 1
+    return {HEAD: tables[0]} if tied else {}

@@ -16,7 +16,7 @@ from jquant.cli.common import (
 )
 
 if TYPE_CHECKING:
-    from jquant.report import Row
+    from jquant.params.report import Row
 
 _CHOICE = "quant_config.json"
 
@@ -62,10 +62,10 @@ def quantize(
 def _calibrated(
     model: str, out: Path, quant: str | None, corpus: Any, bits: float | None
 ) -> list["Row"]:
-    from jquant.calibration.budget import budget_for
     from jquant.checkpoint.writer import check_destination
-    from jquant.progress import showing_progress
-    from jquant.report import rows
+    from jquant.models.calibration.mixed_precision import budget_for
+    from jquant.params.report import rows
+    from jquant.utils.progress import showing_progress
 
     check_destination(out)
     files = {}

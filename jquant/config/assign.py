@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from jquant.config.config import QuantConfig, rule_for
 from jquant.config.rules import Rule, canonical
-from jquant.errors import suggest
-from jquant.scheme import Scheme
+from jquant.formats.scheme import Scheme
+from jquant.utils.errors import suggest
 
 _MOST_WARNINGS = 10
 

@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jquant import limits
-from jquant.activations import CacheRounding
 from jquant.config import deepspeed, dialects, native
 from jquant.config.paddle import PaddleConfig, observer
 from jquant.config.rules import KINDS, Rule, canonical
-from jquant.errors import check_choice, naming
-from jquant.scheme import Scheme
-from jquant.textfiles import check_depth, parse_json, read_json
+from jquant.formats.activations import CacheRounding
+from jquant.formats.scheme import Scheme
+from jquant.utils import limits
+from jquant.utils.errors import check_choice, naming
+from jquant.utils.textfiles import check_depth, parse_json, read_json
 
 _HEAD_SCHEME = Scheme.parse("int6")
 

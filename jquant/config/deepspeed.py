@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jquant.config.rules import Rule
-from jquant.config.values import boolean, choice, fields_of, integer, positive
-from jquant.errors import naming
-from jquant.scheme import Scheme
+from jquant.formats.scheme import Scheme
+from jquant.utils.errors import naming
+from jquant.utils.values import boolean, choice, fields_of, integer, positive
 
 FP_FORMATS = {4: "fp4", 6: "fp6", 8: "ds_fp8", 12: "fp12"}
 FP_GROUP_SIZE = 512

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jquant.checkpoint import shards
+from jquant.checkpoint import safetensors_files
 from jquant.config import deepspeed, native, paddle, paddle_rules
 from jquant.config.rules import Reading
-from jquant.config.values import fields_of, word
-from jquant.errors import suggest
+from jquant.utils.errors import suggest
+from jquant.utils.values import fields_of, word
 
 _FILES = ("quant_config.json", "quantize_config.json", "config.json")
 _SECTION = "quantization_config"
@@ -67,8 +67,8 @@ def refuse_gptq_weights(file: Path, config: Mapping[str, Any]) -> None:
 
 def _tensor_names(file: Path) -> set[str]:
     if file.name.endswith(".index.json"):
-        return set(shards.read_index(file))
-    return set(shards.scan(file)[0]) if file.suffix == ".safetensors" else set()
+        return set(safetensors_files.read_index(file))
+    return set(safetensors_files.scan(file)[0]) if file.suffix == ".safetensors" else set()
 
 
 def _already_quantized(method: str) -> ValueError:

@@ -4,13 +4,12 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jquant import limits
-from jquant.activations import CacheRounding
-from jquant.config.activations import read_activations, read_cache
 from jquant.config.rules import Reading, Rule
-from jquant.config.values import boolean, fields_of, integer, word
-from jquant.errors import naming
-from jquant.scheme import Scheme, stored
+from jquant.formats.activations import CacheRounding, read_activations, read_cache
+from jquant.formats.scheme import Scheme, stored
+from jquant.utils import limits
+from jquant.utils.errors import naming
+from jquant.utils.values import boolean, fields_of, integer, word
 
 _OPTIONS = ("method", "rounding", "double_quant", "activations")
 KEYS = ("rules", "kv_cache")

@@ -8,10 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jquant import limits, patterns
-from jquant.activations import OBSERVERS
-from jquant.config import values
-from jquant.errors import naming, suggest
+from jquant.formats.activations import OBSERVERS
+from jquant.utils import limits, patterns, values
+from jquant.utils.errors import naming, suggest
 
 WEIGHT_ONLY = ("weight_only_int8", "weight_only_int4")
 QLORA = ("nf4", "fp4")

@@ -3,12 +3,11 @@
 import dataclasses
 from typing import Any
 
-from jquant.activations import Activations, CacheRounding
-from jquant.config import values
-from jquant.config.activations import ALPHA
 from jquant.config.paddle import DEFAULTS, QLORA, STATIC, WEIGHT_ONLY, PaddleConfig, observer
 from jquant.config.rules import Reading, Rule
-from jquant.scheme import Scheme, Tile
+from jquant.formats.activations import ALPHA, Activations, CacheRounding
+from jquant.formats.scheme import Scheme, Tile
+from jquant.utils import values
 
 _FP8_FORMATS = {"e4m3": "fp8", "e5m2": "fp8_e5m2"}
 _WEIGHT_METHODS = ("abs_max_channel_wise", "abs_max", "groupwise", "group_wise")

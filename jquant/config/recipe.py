@@ -3,10 +3,10 @@
 import dataclasses
 from typing import NamedTuple
 
-from jquant.activations import Activations
 from jquant.config.config import ConfigLike, QuantConfig, as_config
 from jquant.config.paddle import PaddleConfig
-from jquant.scheme import Scheme
+from jquant.formats.activations import Activations
+from jquant.formats.scheme import Scheme
 
 TRAINABLE = ("a8w8linear", "a8w4linear", "fp8linear")
 _GRADIENT_FORMATS = {"float8_e5m2": "fp8_e5m2", "float8_e4m3fn": "fp8"}

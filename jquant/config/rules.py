@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 
-from jquant import limits, patterns
-from jquant.activations import CacheRounding
-from jquant.scheme import Scheme
+from jquant.formats.activations import CacheRounding
+from jquant.formats.scheme import Scheme
+from jquant.utils import limits, patterns
 
 KINDS = ("linear", "embedding")
 

@@ -5,10 +5,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jquant import patterns
-from jquant.config.values import boolean, choice, fields_of, integer, number, positive
-from jquant.errors import naming
-from jquant.textfiles import parse_json, read_json
+from jquant.utils import patterns
+from jquant.utils.errors import naming
+from jquant.utils.textfiles import parse_json, read_json
+from jquant.utils.values import boolean, choice, fields_of, integer, number, positive
 
 # A float32 holds no more.
 MOST_BITS = 24

@@ -1,1 +1,1 @@
-"""The C++ kernels for CPUs, and their bindings."""
+"""The C++ kernels for CPUs, which torch calls too. No JAX."""

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from jquant.cpu import library
-from jquant.scheme import Scheme, tile_sizes
-from jquant.spec import GRID_DTYPES, GRIDS, Spec
+from jquant.formats.scheme import Scheme, tile_sizes
+from jquant.formats.spec import GRID_DTYPES, GRIDS, Spec
 
 _INT, _TABLE, _FLOAT = range(3)
 _JQ_SPEC = np.dtype(
@@ -25,7 +25,7 @@ _JQ_SPEC = np.dtype(
 )
 
 
-def obstacle(spec: Spec, size: tuple[int, int], grids: Iterable[str]) -> str | None:
+def unsupported_reason(spec: Spec, size: tuple[int, int], grids: Iterable[str]) -> str | None:
     """Why the core cannot multiply by a weight of `size` (inputs, outputs), or None if it can."""
     if spec.layout != "panels":
         return f"its codes are in the {spec.layout!r} layout; call jquant.relayout"
@@ -33,7 +33,7 @@ def obstacle(spec: Spec, size: tuple[int, int], grids: Iterable[str]) -> str | N
         group = tile_sizes(spec.tile(grid), *size)[0]
         if group < size[0] and group % 16:
             return f"the CPU kernels need groups that are a multiple of 16, not {group}"
-    return library.obstacle()
+    return library.unsupported_reason()
 
 
 @functools.lru_cache(maxsize=1024)

@@ -4,11 +4,11 @@ import ctypes
 import functools
 import importlib.metadata
 import itertools
-import math
 import os
 from pathlib import Path
 
-from jquant.errors import check_choice
+from jquant.utils.errors import check_choice
+from jquant.utils.system import thread_count
 
 ABI = 2  # JQ_ABI in core/jquant.h.
 _FILE = "jquant/cpu/libjquant.so"
@@ -16,7 +16,7 @@ _ISAS = ("avx512", "avxvnni", "avx2", "neon", "portable")
 _REBUILD = "install a C++17 compiler, then install jquant again"
 
 
-def obstacle() -> str | None:
+def unsupported_reason() -> str | None:
     """Why the core cannot be used, or None if it can."""
     core = _open()
     return core if isinstance(core, str) else None
@@ -37,26 +37,6 @@ def instruction_sets() -> list[str]:
 def instruction_set() -> str:
     """The path that runs: the best one, unless JQUANT_CPU names another."""
     return _chosen_instruction_set(core())
-
-
-def thread_count() -> int:
-    """JQUANT_NUM_THREADS, or else the cores that this process may use."""
-    if setting := os.environ.get("JQUANT_NUM_THREADS", "").strip():
-        if not (setting.isdecimal() and 1 <= int(setting) <= 1024):
-            raise ValueError(
-                f"JQUANT_NUM_THREADS is {setting!r}; set it to a count from 1 to 1024."
-            )
-        return int(setting)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, int(min(cores or 1, _container_quota())))
-
-
-def _container_quota() -> float:
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return int(quota) / int(period)
-    except (OSError, ValueError):
-        return math.inf
 
 
 @functools.cache

@@ -1,1 +1,1 @@
-"""Other libraries' formats: their checkpoints, read and written, and their packed tensors."""
+"""Other libraries' packed tensors, and exports to their formats."""

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from jquant.array import QuantArray, float_dtype, from_plain
-from jquant.checkpoint import bitstream
-from jquant.config import values
 from jquant.config.config import ConfigLike, QuantConfig, as_config
 from jquant.config.deepspeed import FP_FORMATS, FP_GROUP_SIZE, INT_BITS
-from jquant.errors import naming
-from jquant.formats import FORMATS, Format
-from jquant.interop import deepspeed_codes, runs
-from jquant.scheme import Scheme
+from jquant.formats import FORMATS, Format, bitstream
+from jquant.formats.scheme import Scheme
+from jquant.quantizer.foreign import deepspeed, flat_groups
+from jquant.utils import values
+from jquant.utils.errors import naming
 
 __all__ = ["from_flat_param", "from_fp_bytes", "load_state_dict", "to_flat_param", "to_fp_bytes"]
 
@@ -40,7 +39,7 @@ def to_fp_bytes(
     """
     w, row = _floats(w), _fp_format(bits, mantissa_bits)
     groups = w.reshape(_fp_groups(w.shape, values.positive("group_size", group_size)), -1)
-    codes, scale = deepspeed_codes.small_floats(groups, row, (1,), legacy)
+    codes, scale = deepspeed.small_floats(groups, row, (1,), legacy)
     return np.hstack([bitstream.pack(codes, row.bits), scale.astype("<f4").view(np.uint8)])
 
 
@@ -53,7 +52,7 @@ def from_fp_bytes(
     mantissa_bits: int | None = None,
 ) -> QuantArray:
     """The weight in a buffer from any version of `FP_Quantize`. It decodes to float32."""
-    data, shape, row = runs.as_numpy(data), _matrices(shape), _fp_format(bits, mantissa_bits)
+    data, shape, row = flat_groups.as_numpy(data), _matrices(shape), _fp_format(bits, mantissa_bits)
     group_size = values.positive("group_size", group_size)
     count, width = _fp_groups(shape, group_size), group_size * row.bits // 8 + _SCALE_BYTES
     if data.dtype not in (np.uint8, np.int8) or data.size != count * width:
@@ -63,9 +62,9 @@ def from_fp_bytes(
         )
     stream, scale = np.split(data.view(np.uint8).reshape(count, width), [-_SCALE_BYTES], axis=1)
     codes = bitstream.unpack(stream, row.bits, group_size).reshape(shape)
-    scale = runs.run_grid(scale.copy().view("<f4"), shape, group_size)
-    scheme = Scheme(row.name, runs.run_tile(shape, group_size))
-    return from_plain(runs.plain(scheme, codes, np.float32, scale=scale))
+    scale = flat_groups.run_grid(scale.copy().view("<f4"), shape, group_size)
+    scheme = Scheme(row.name, flat_groups.run_tile(shape, group_size))
+    return from_plain(flat_groups.plain(scheme, codes, np.float32, scale=scale))
 
 
 def to_flat_param(w: Any, bits: int, group_size: int, group_dim: int) -> np.ndarray:
@@ -76,7 +75,7 @@ def to_flat_param(w: Any, bits: int, group_size: int, group_dim: int) -> np.ndar
     w = _floats(w)
     bits, group_size, group_dim = _int_settings(w.ndim, bits, group_size, group_dim)
     groups = w.reshape(_int_groups(w.shape, w.dtype, bits, group_size, group_dim))
-    codes, multiplier, low = deepspeed_codes.integers(groups, bits, (group_dim + 1,))
+    codes, multiplier, low = deepspeed.integers(groups, bits, (group_dim + 1,))
     codes = codes.ravel()
     data = codes if bits == 8 else codes[::2] << 4 | codes[1::2]
     return np.concatenate([data.view(w.dtype), multiplier.ravel(), low.ravel()])
@@ -86,7 +85,7 @@ def from_flat_param(
     flat: Any, shape: Sequence[int], bits: int, group_size: int, group_dim: int
 ) -> QuantArray:
     """The weight in a flat parameter. It decodes to that parameter's type."""
-    flat, shape = runs.as_numpy(flat), _matrices(shape)
+    flat, shape = flat_groups.as_numpy(flat), _matrices(shape)
     bits, group_size, group_dim = _int_settings(len(shape), bits, group_size, group_dim)
     _int_groups(shape, float_dtype(flat.dtype), bits, group_size, group_dim)
     words, groups = math.prod(shape) * bits // (8 * flat.itemsize), math.prod(shape) // group_size
@@ -96,14 +95,14 @@ def from_flat_param(
             f"groups of {group_size} takes {(words + 2 * groups,)}. Check those settings."
         )
     data = np.ascontiguousarray(flat[:words]).view(np.uint8)
-    codes = (data if bits == 8 else runs.split_nibbles(data)).reshape(shape)
+    codes = (data if bits == 8 else flat_groups.split_nibbles(data)).reshape(shape)
     multiplier, low = flat[words:].reshape(2, *shape[:group_dim], -1, *shape[group_dim + 1 :])
-    grids = {"scale": deepspeed_codes.step(multiplier), "offset": low}
+    grids = {"scale": deepspeed.step(multiplier), "offset": low}
     tile = {1: (group_size, 1), 2: (1, group_size)}.get(len(shape) - group_dim)
     if tile is None:  # The groups cross a stack, so each weight of a matrix has its own scale.
         grids = {name: np.repeat(grid, group_size, group_dim) for name, grid in grids.items()}
     scheme = Scheme(f"int{bits}", tile or (1, 1), symmetric=False)
-    return from_plain(runs.plain(scheme, codes, flat.dtype, **grids))
+    return from_plain(flat_groups.plain(scheme, codes, flat.dtype, **grids))
 
 
 def load_state_dict(
@@ -117,12 +116,14 @@ def load_state_dict(
         shapes: Each tensor's shape in the float model, or that model's own `state_dict`.
     """
     config = as_config(config)
-    loaded: dict[str, Any] = {name: runs.as_numpy(tensor) for name, tensor in state_dict.items()}
+    loaded: dict[str, Any] = {
+        name: flat_groups.as_numpy(tensor) for name, tensor in state_dict.items()
+    }
     packed = {name: t for name, t in loaded.items() if _is_packed(name, t, shapes, config)}
     # A tied weight is listed under each of its names, of which the config may know only one.
     for name in sorted(packed, key=lambda name: _scheme(config, name) is None):
         with naming(name):
-            shape = runs.shape_of(name, shapes)
+            shape = flat_groups.shape_of(name, shapes)
             done = (other for other in packed if loaded[other].shape == shape)
             twin = next((other for other in done if _same(packed[name], packed[other])), None)
             loaded[name] = loaded[twin] if twin else _read(packed[name], shape, config, name)
@@ -139,7 +140,7 @@ def _is_packed(
 ) -> bool:
     if name not in shapes:
         return _scheme(config, name) is not None
-    return tensor.shape != runs.shape_of(name, shapes)
+    return tensor.shape != flat_groups.shape_of(name, shapes)
 
 
 def _same(a: np.ndarray, b: np.ndarray) -> bool:
@@ -160,7 +161,7 @@ def _read(tensor: np.ndarray, shape: tuple[int, ...], config: QuantConfig, name:
 
 
 def _floats(w: Any) -> np.ndarray:
-    w = runs.as_numpy(w)
+    w = flat_groups.as_numpy(w)
     return w.astype(np.float32 if w.dtype == np.float64 else float_dtype(w.dtype), copy=False)
 
 

@@ -8,22 +8,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jquant.activations import CacheRounding, in_words
-from jquant.checkpoint import bitstream
-from jquant.checkpoint.plain import PlainTensor, Tensor
 from jquant.checkpoint.reader import CONFIG
-from jquant.interop.rows import by_rows
-from jquant.scheme import tile_sizes
-from jquant.textfiles import parse_json
+from jquant.checkpoint.rows import by_rows
+from jquant.formats import bitstream
+from jquant.formats.activations import CacheRounding, in_words
+from jquant.formats.plain import PlainTensor, Tensor
+from jquant.formats.scheme import tile_sizes
+from jquant.models.loading import load_model
+from jquant.models.weights import state_dict
+from jquant.utils.textfiles import parse_json
 
 
 def load_source(source: str, quant: str | None) -> tuple[dict[str, Tensor], dict[str, bytes]]:
     """A language model's tensors under their `state_dict` names, and its other files."""
-    from jquant.models import weights
-    from jquant.models.loading import load_model
-
     lm = load_model(source, quant, np.float32)
-    tensors = dict(weights.state_dict(lm._model, lm.params))
+    tensors = dict(state_dict.to_state_dict(lm._model, lm.params))
     refuse_rounding(tensors, lm._decoder.settings.kv_cache)
     return tensors, dict(lm._files)
 

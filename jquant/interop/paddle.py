@@ -9,13 +9,13 @@ import ml_dtypes
 import numpy as np
 
 from jquant.array import QuantArray, float_dtype, from_plain
-from jquant.checkpoint import bitstream
-from jquant.checkpoint.plain import PlainTensor
-from jquant.config import values
 from jquant.config.config import ConfigLike, as_config
-from jquant.errors import naming
-from jquant.interop import runs
-from jquant.scheme import Scheme
+from jquant.formats import bitstream
+from jquant.formats.plain import PlainTensor
+from jquant.formats.scheme import Scheme
+from jquant.quantizer.foreign import flat_groups
+from jquant.utils import values
+from jquant.utils.errors import naming
 
 __all__ = ["from_quant_weight", "load_state_dict"]
 
@@ -48,7 +48,7 @@ def from_quant_weight(
             70 differs from all of 75 to 90.
         shape: [in, out], which nf4 and fp4 do not record.
     """
-    data, scale = runs.as_numpy(quant_weight), _scales(weight_scale)
+    data, scale = flat_groups.as_numpy(quant_weight), _scales(weight_scale)
     algo = values.choice("algo", algo, [*_FORMATS, "llm.int8"])
     shape = None if shape is None else [values.positive("shape", size) for size in shape]
     if data.dtype not in (np.int8, np.uint8) or data.ndim != 2 or not data.size:
@@ -83,7 +83,9 @@ def load_state_dict(
         arch: As in `from_quant_weight`.
     """
     config, algorithms = as_config(config), {name: algo for algo, name in _FORMATS.items()}
-    tensors: dict[str, Any] = {name: runs.as_numpy(tensor) for name, tensor in state_dict.items()}
+    tensors: dict[str, Any] = {
+        name: flat_groups.as_numpy(tensor) for name, tensor in state_dict.items()
+    }
     for prefix in [n.removesuffix("quant_weight") for n in tensors if n.endswith("quant_weight")]:
         with naming(f"{prefix}weight"):
             scheme = config.scheme_for(prefix[:-1])
@@ -93,14 +95,14 @@ def load_state_dict(
                     "that the model was quantized with."
                 )
             data, scale = tensors.pop(f"{prefix}quant_weight"), _pop_scale(tensors, prefix, scheme)
-            shape = None if shapes is None else runs.shape_of(f"{prefix}weight", shapes)
+            shape = None if shapes is None else flat_groups.shape_of(f"{prefix}weight", shapes)
             q = from_quant_weight(data, scale, algorithms[scheme.format], arch=arch, shape=shape)
         tensors[f"{prefix}weight"] = q
     return tensors
 
 
 def _scales(tensor: Any) -> np.ndarray:
-    scale = runs.as_numpy(tensor)
+    scale = flat_groups.as_numpy(tensor)
     # Paddle hands bfloat16 to NumPy as uint16.
     scale = scale.view(ml_dtypes.bfloat16) if scale.dtype == np.uint16 else scale
     with naming("weight_scale"):
@@ -156,7 +158,7 @@ def _integers(codes: np.ndarray, scale: np.ndarray, name: str) -> PlainTensor:
             f"{(inputs, outputs)} needs [{outputs}] or [groups, {outputs}]. Check the algorithm."
         )
     scheme = Scheme(name, (None if groups == 1 else group, 1))
-    return runs.plain(scheme, codes, scale.dtype, scale=np.ascontiguousarray(grid))
+    return flat_groups.plain(scheme, codes, scale.dtype, scale=np.ascontiguousarray(grid))
 
 
 def _blocks(
@@ -168,6 +170,9 @@ def _blocks(
     if not scale.size or count % scale.size:
         raise ValueError(f"{scale.size} scales do not cut {count} codes into whole blocks.")
     shape, block = tuple(shape), count // scale.size
-    codes, grid = runs.split_nibbles(data).reshape(shape), runs.run_grid(scale, shape, block)
-    scheme = Scheme(name, runs.run_tile(shape, block)[::-1])
-    return runs.plain(scheme, codes.T, np.float32, scale=np.ascontiguousarray(grid.T))
+    codes, grid = (
+        flat_groups.split_nibbles(data).reshape(shape),
+        flat_groups.run_grid(scale, shape, block),
+    )
+    scheme = Scheme(name, flat_groups.run_tile(shape, block)[::-1])
+    return flat_groups.plain(scheme, codes.T, np.float32, scale=np.ascontiguousarray(grid.T))

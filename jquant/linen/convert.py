@@ -11,16 +11,17 @@ import flax.linen as nn
 import jax
 from flax import traverse_util
 
-from jquant import contraction, trees
-from jquant.array import QuantArray, is_packed
+from jquant.array import QuantArray, is_packed, trees
+from jquant.array.ops.matmul import Precision, check_options
+from jquant.calibration.sites import calibrate_sites
 from jquant.config.config import ConfigLike
 from jquant.linen.intercept import interceptor
 from jquant.linen.survey import Use, bare, flat_params, survey, trial_options
 from jquant.linen.weight import Plan, Weight
-from jquant.ops.matmul import Precision, check_options
+from jquant.params.report import NOT_FUSED
+from jquant.params.shard import annotated
 from jquant.quantizer.tree import Packer, Site, pack_sites, packed_axis_names, site_of
-from jquant.report import NOT_FUSED
-from jquant.sharding.trees import annotated
+from jquant.transform import contraction
 
 M = TypeVar("M", bound=nn.Module)
 Plans = Mapping[trees.Keys, Plan]
@@ -68,8 +69,6 @@ def quantize_model(
     if calibrate is None:
         packed = pack_sites(list(sites.values()), config, key, donate)
     else:
-        from jquant.calibration.sites import calibrate_sites
-
         run = _runner(module, variables, sites, example_kwargs)
         packed = calibrate_sites(list(sites.values()), config, key, donate, run, calibrate)
     for (path, site), q in zip(sites.items(), packed, strict=True):

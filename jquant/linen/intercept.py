@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from flax.linen.dtypes import promote_dtype
 
-from jquant import contraction, stacks
+from jquant.transform import contraction, stacks
 
 
 class Box(nn.meta.AxisMetadata):

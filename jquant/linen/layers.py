@@ -7,11 +7,11 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jquant import layers
 from jquant.array import QuantArray
-from jquant.layers import SchemeLike
-from jquant.ops.matmul import Precision
-from jquant.sharding.trees import annotated
+from jquant.array.ops.matmul import Precision
+from jquant.params.shard import annotated
+from jquant.transform import flax_layers
+from jquant.transform.flax_layers import SchemeLike
 
 
 class QuantDense(nn.Dense):
@@ -30,8 +30,10 @@ class QuantDense(nn.Dense):
 
     @nn.compact
     def _weights(self, in_features: int) -> tuple[QuantArray, jax.Array | None]:
-        layers.refuse_dot_general(self.dot_general, self.dot_general_cls)
-        initializer = layers.packed_initializer(self.kernel_init, self.scheme or "nf4", axis=-2)
+        flax_layers.refuse_dot_general(self.dot_general, self.dot_general_cls)
+        initializer = flax_layers.packed_initializer(
+            self.kernel_init, self.scheme or "nf4", axis=-2
+        )
         kernel = _packed_param(self, "kernel", initializer, (in_features, self.features))
         if not self.use_bias:
             return kernel, None
@@ -44,7 +46,7 @@ def dense_each(group: Sequence[QuantDense], inputs: jax.Array) -> list[jax.Array
     weights = [layer._weights(jnp.shape(inputs)[-1]) for layer in group]
     x: Any = first.promote_dtype(inputs, None, None, dtype=first.dtype, inexact=False)[0]
     options: dict[str, Any] = dict(implementation=first.implementation, precision=first.precision)
-    return layers.affine(x, weights, dtype=first.dtype, **options)
+    return flax_layers.affine(x, weights, dtype=first.dtype, **options)
 
 
 class QuantEmbed(nn.Embed):
@@ -70,15 +72,17 @@ class QuantEmbed(nn.Embed):
         return self._table()
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        return layers.embed(self._table(), inputs, self.dtype)
+        return flax_layers.embed(self._table(), inputs, self.dtype)
 
     def attend(self, query: jax.Array) -> jax.Array:
         """`query @ table.T` from the same packed table, for a tied output head."""
         options: dict[str, Any] = dict(implementation=self.implementation, precision=self.precision)
-        return layers.affine(query, [(self._table().T, None)], dtype=self.dtype, **options)[0]
+        return flax_layers.affine(query, [(self._table().T, None)], dtype=self.dtype, **options)[0]
 
     def _table(self) -> QuantArray:
-        initializer = layers.packed_initializer(self.embedding_init, self.scheme or "int8", axis=-1)
+        initializer = flax_layers.packed_initializer(
+            self.embedding_init, self.scheme or "int8", axis=-1
+        )
         return _packed_param(self, "embedding", initializer, (self.num_embeddings, self.features))
 
 
@@ -95,4 +99,6 @@ def _packed_param(
         box = layer.param(name, initializer, shape, layer.param_dtype, unbox=False)
     # Flax would give the same spec to every leaf, whatever its shape.
     weight = annotated(box.value, box) if isinstance(box, nn.Partitioned) else nn.meta.unbox(box)
-    return layers.checked(".".join(layer.path) or type(layer).__name__, weight, layer.scheme, shape)
+    return flax_layers.checked(
+        ".".join(layer.path) or type(layer).__name__, weight, layer.scheme, shape
+    )

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from flax import struct, traverse_util
 
-from jquant import contraction, trees
-from jquant.array import is_packed
-from jquant.contraction import View
+from jquant.array import is_packed, trees
+from jquant.array.views import View
 from jquant.linen.intercept import Box, interceptor
+from jquant.transform import contraction
 
 
 @dataclasses.dataclass(eq=False)

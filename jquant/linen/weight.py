@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jquant import contraction, layers, stacks
-from jquant.errors import notice_once
 from jquant.linen.intercept import Box
-from jquant.stacks import Member, Stored
+from jquant.transform import contraction, flax_layers, stacks
+from jquant.transform.stacks import Member, Stored
+from jquant.utils.errors import notice_once
 
 
 class Plan(NamedTuple):
@@ -55,7 +55,7 @@ class Weight(Box):
         return contraction.einsum(equation, x, self._stored(), self.shape, dtype, self.plan.options)
 
     def embed(self, ids: jax.Array, dtype: Any) -> jax.Array:
-        return layers.embed(stacks.select(self._stored()), ids, dtype)
+        return flax_layers.embed(stacks.select(self._stored()), ids, dtype)
 
     def remove_axis(self, index: int, params: dict[Any, Any]) -> "Weight":
         name, shape, stack, *_ = self.plan

@@ -1,1 +1,1 @@
-"""Language models in Flax: their layers, cache, sampling and loading."""
+"""Language models: `load_model`, and `jquant quantize`."""

@@ -9,20 +9,20 @@ from pathlib import Path
 
 import numpy as np
 
-from jquant import report
-from jquant.checkpoint import resumable, writer
+from jquant.architectures.description import Architecture
+from jquant.architectures.registry import read_architecture
+from jquant.architectures.tensors import TensorInfo, tensor_infos, ties_of
+from jquant.checkpoint import hub, resumable, writer
 from jquant.checkpoint.mapped import mapped
-from jquant.checkpoint.plain import PlainTensor, Tensor
 from jquant.checkpoint.reader import Checkpoint
 from jquant.config.config import ConfigLike, as_config
-from jquant.errors import naming
-from jquant.models import hub, weights
-from jquant.models.architecture import Architecture, read_architecture
-from jquant.models.decoder import HEAD, slots_of, table_name
+from jquant.formats.plain import PlainTensor, Tensor
 from jquant.models.language_model import saved_files
-from jquant.models.parts import Slot
-from jquant.models.slabs import SlabReader, outline
-from jquant.progress import Progress
+from jquant.models.weights import state_dict
+from jquant.models.weights.chunked import ChunkedReader, outline
+from jquant.params import report
+from jquant.utils.errors import naming
+from jquant.utils.progress import Progress
 
 # A shard is held in memory until it is full, and is the most work that a kill can lose.
 SHARD_BYTES = 200_000_000
@@ -36,7 +36,7 @@ def convert(
     config, fields = as_config(config), hub.model_config(source)
     with naming(f"The config of {source}"):
         model = read_architecture(fields)
-    schemes = weights.plan(model, config)
+    schemes = state_dict.plan(model, config)
     checkpoint = Checkpoint(hub.weights_path(source))
     if cache := config._kv_cache or checkpoint.kv_cache:
         cache.check_fit(model.layers, model.kv_heads)
@@ -44,7 +44,7 @@ def convert(
     state = _state_of(checkpoint.path)
     job = repr([_versions(), SHARD_BYTES, state, files, schemes])
     with (
-        SlabReader(model, checkpoint, schemes, progress) as reader,
+        ChunkedReader(model, checkpoint, schemes, progress) as reader,
         resumable.workplace(out, hashlib.sha256(job.encode()).hexdigest()) as folder,
     ):
         if checkpoint.origin is None:
@@ -56,12 +56,12 @@ def convert(
     return _summary(model, mapped(Checkpoint(out)))
 
 
-def _check_floats(reader: SlabReader) -> None:
+def _check_floats(reader: ChunkedReader) -> None:
     """Finds at once the faults that would otherwise wait for the tensors before them."""
-    for slot in reader.slots:
-        reader.stored(slot)
-        if (scheme := reader.scheme(slot)) and scheme.activations:
-            with naming(slot.name):
+    for info in reader.infos:
+        reader.stored(info)
+        if (scheme := reader.scheme(info)) and scheme.activations:
+            with naming(info.name):
                 scheme.activations.check_without_data()
 
 
@@ -77,29 +77,33 @@ def _state_of(path: Path) -> tuple[Path, list[tuple[str, int, int, int]]]:
     return path.resolve(), [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
 
 
-def _grouped(reader: SlabReader) -> list[list[Slot]]:
-    """The slots of each shard, by the size of their codes."""
-    groups: list[list[Slot]] = []
+def _grouped(reader: ChunkedReader) -> list[list[TensorInfo]]:
+    """The infos of each shard, by the size of their codes."""
+    groups: list[list[TensorInfo]] = []
     size = math.inf
-    for slot in reader.slots:
-        scheme = reader.scheme(slot)
-        more = math.prod(slot.shape) * (16 if scheme is None else scheme.bits) / 8
+    for info in reader.infos:
+        scheme = reader.scheme(info)
+        more = math.prod(info.shape) * (16 if scheme is None else scheme.bits) / 8
         if (size := size + more) > SHARD_BYTES:
             groups.append([])
             size = more
-        groups[-1].append(slot)
+        groups[-1].append(info)
     return groups
 
 
 def _shard(
-    reader: SlabReader, folder: Path, files: Mapping[str, bytes], number: int, slots: list[Slot]
+    reader: ChunkedReader,
+    folder: Path,
+    files: Mapping[str, bytes],
+    number: int,
+    infos: list[TensorInfo],
 ) -> Path:
     if resumable.is_written(path := folder / f"{number}.safetensors"):
-        for slot in slots:
-            reader.report(slot)
+        for info in infos:
+            reader.report(info)
     else:
-        tensors = map(_as_saved, reader.each(slots))
-        resumable.write(path, zip((slot.name for slot in slots), tensors, strict=True), files)
+        tensors = map(_as_saved, reader.each(infos))
+        resumable.write(path, zip((info.name for info in infos), tensors, strict=True), files)
     return path
 
 
@@ -111,6 +115,6 @@ def _as_saved(tensor: Tensor) -> Tensor:
 
 
 def _summary(model: Architecture, tensors: Mapping[str, Tensor]) -> list[report.Row]:
-    names = [slot.name for slot in slots_of(model)]
+    names = [info.name for info in tensor_infos(model)]
     arrays = [(report.name_of(tuple(name.split("."))), outline(tensors[name])) for name in names]
-    return report.rows_of(arrays, {HEAD: table_name(model)} if model.tied else {})
+    return report.rows_of(arrays, ties_of(model))

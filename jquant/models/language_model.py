@@ -13,17 +13,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jquant.activations import CacheRounding
+from jquant.architectures.tensors import ties_of
 from jquant.array import has_packed
 from jquant.checkpoint.reader import CONFIG
 from jquant.checkpoint.writer import QUANTIZATION_CONFIG, write_checkpoint
-from jquant.models import generation, weights
-from jquant.models.cache import Cache
-from jquant.models.decoder import HEAD, Decoder, table_name
-from jquant.models.sampling import make_sampler
-from jquant.models.text import Prompt, Text
-from jquant.sharding import hosts
-from jquant.textfiles import parse_json
+from jquant.formats.activations import CacheRounding
+from jquant.models.generation import loop
+from jquant.models.generation.sampling import make_sampler
+from jquant.models.generation.tokenizer import Prompt, Tokenizer
+from jquant.models.network.cache import Cache
+from jquant.models.network.decoder import Decoder
+from jquant.models.weights import state_dict
+from jquant.params import hosts
+from jquant.utils.textfiles import parse_json
 
 
 class LanguageModel:
@@ -46,7 +48,7 @@ class LanguageModel:
         # Offloaded parameters last only as long as this reference.
         self.params, self._offload = params, offload
         self._decoder, self._model, self._files = decoder, decoder.model, files
-        self._ties = {HEAD: table_name(self._model)} if self._model.tied else {}
+        self._ties = ties_of(self._model)
 
     def apply(
         self,
@@ -113,34 +115,34 @@ class LanguageModel:
         """
         alone = not isinstance(prompt, list | tuple) or any(isinstance(p, Mapping) for p in prompt)
         prompts: Any = [prompt] if alone else prompt
-        ids, stop_ids = [self._text.encode(each, chat) for each in prompts], self._stop_ids
+        ids, stop_ids = [self._tokenizer.encode(each, chat) for each in prompts], self._stop_ids
         rows = self.generate_ids(ids, max_new_tokens, stop_ids, **sampling).tolist()
-        answers = ["".join(self._text.decode(_before(stop_ids, row))) for row in rows]
+        answers = ["".join(self._tokenizer.decode(_before(stop_ids, row))) for row in rows]
         return answers[0] if alone else answers
 
     def stream(
         self, prompt: Prompt, max_new_tokens: int = 64, *, chat: bool | None = None, **sampling: Any
     ) -> Iterator[str]:
         """As `generate` for one prompt, yielding the text piece by piece."""
-        ids = self._stream_ids(self._text.encode(prompt, chat), max_new_tokens, **sampling)
-        return self._text.decode(_before(self._stop_ids, ids))
+        ids = self._stream_ids(self._tokenizer.encode(prompt, chat), max_new_tokens, **sampling)
+        return self._tokenizer.decode(_before(self._stop_ids, ids))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a Hugging Face folder, with the tokenizer's files, that `load_model` opens."""
         files = saved_files(self._files, has_packed(self.params), self._decoder.settings.kv_cache)
-        tensors = weights.state_dict(self._model, self.params, self._decoder.settings.split)
+        tensors = state_dict.to_state_dict(self._model, self.params, self._decoder.settings.split)
         hosts.save(functools.partial(write_checkpoint, path, files=files), tensors, self.params)
 
     @functools.cached_property
-    def _text(self) -> Text:
-        return Text(self._files)
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._files)
 
     @functools.cached_property
     def _stop_ids(self) -> list[int]:
-        return [end for end in self._text.stop_ids() if 0 <= end < self._model.vocabulary]
+        return [end for end in self._tokenizer.stop_ids() if 0 <= end < self._model.vocabulary]
 
     def _stream_ids(self, prompt: list[int], count: int, **sampling: Any) -> Iterator[int]:
-        runs = self._runs([prompt], count, self._stop_ids, generation.STREAM_RUN, **sampling)
+        runs = self._runs([prompt], count, self._stop_ids, loop.STREAM_RUN, **sampling)
         return (token for run in runs for token in run[0].tolist())
 
     def _runs(
@@ -148,7 +150,7 @@ class LanguageModel:
         ids: Any,
         count: int,
         stop_ids: Sequence[int],
-        run: int = generation.LONGEST_RUN,
+        run: int = loop.LONGEST_RUN,
         /,
         *,
         temperature: float | None = None,
@@ -169,7 +171,7 @@ class LanguageModel:
         sampler = make_sampler(temperature, top_k, top_p, seed)
         if sampler is not None and hosts.spans_hosts(self.params):
             sampler = sampler._replace(seed=hosts.from_first(sampler.seed))
-        runs = generation.generate(
+        runs = loop.generate(
             self._decoder,
             self.params,
             [self._checked_ids(prompt) for prompt in prompts],

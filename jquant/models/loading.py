@@ -2,28 +2,27 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jquant.architectures.registry import read_architecture
 from jquant.array import float_dtype
+from jquant.array.ops.matmul import Precision, check_options
+from jquant.checkpoint import hub
 from jquant.checkpoint.reader import Checkpoint, Tensor
 from jquant.config.config import ConfigLike, as_config
-from jquant.errors import naming
-from jquant.models import budget, hub, weights
-from jquant.models.architecture import read_architecture
-from jquant.models.decoder import Decoder
+from jquant.models.calibration.calibrate import calibrated
+from jquant.models.calibration.texts import Corpus
 from jquant.models.language_model import LanguageModel
-from jquant.models.on_mesh import MeshDecoder
-from jquant.models.parts import Settings
-from jquant.models.split import split_for
-from jquant.ops.matmul import Precision, check_options
-from jquant.progress import Progress
-
-if TYPE_CHECKING:
-    from jquant.calibration.texts import Corpus
+from jquant.models.network.decoder import Decoder
+from jquant.models.network.layers import Settings
+from jquant.models.network.mesh_decoder import MeshDecoder
+from jquant.models.placement.mesh import split_for
+from jquant.models.weights import offload_options, state_dict
+from jquant.utils.errors import naming
+from jquant.utils.progress import Progress
 
 
 def load_model(
@@ -34,10 +33,10 @@ def load_model(
     precision: Precision = "fast",
     *,
     implementation: str = "auto",
-    calibrate: "Corpus | None" = None,
+    calibrate: Corpus | None = None,
     activations: bool = False,
-    memory_budget: budget.Size | None = None,
-    offload: budget.Place | None = None,
+    memory_budget: offload_options.Size | None = None,
+    offload: offload_options.Place | None = None,
     progress: Progress | None = None,
 ) -> LanguageModel:
     """Loads a llama, mistral, qwen2, qwen3 or gpt2 model, quantizing it tensor by tensor.
@@ -61,7 +60,7 @@ def load_model(
     """
     check_options(implementation, precision)
     config = None if config is None else as_config(config)
-    offloading = budget.offload_for(memory_budget, offload, config, mesh)
+    offloading = offload_options.offload_for(memory_budget, offload, config, mesh)
     if offloading and calibrate is not None:
         raise ValueError("An offloaded model cannot be calibrated. Calibrate and save it first.")
     default = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
@@ -72,20 +71,18 @@ def load_model(
         model = read_architecture(fields)
     fully_sharded = config is not None and config._placement.fully_sharded and not offloading
     split = split_for(model, mesh, fully_sharded)
-    schemes = {} if config is None else weights.plan(model, config)
+    schemes = {} if config is None else state_dict.plan(model, config)
 
     checkpoint = Checkpoint(hub.weights_path(source), rounded=activations)
     tensors: Mapping[str, Tensor] = checkpoint
     cache = config._kv_cache if config else None
     if calibrate is not None:
-        from jquant.calibration.language import calibrated  # It imports this package.
-
         tensors, cache = calibrated(model, checkpoint, config, calibrate, progress)
         schemes, progress = {}, None
     if cache := cache or checkpoint.kv_cache:
         cache.check_fit(model.layers, model.kv_heads)
     settings = Settings(dtype, precision, implementation, cache, split)
-    read = offloading.read_params if offloading else partial(weights.read_params, split=split)
+    read = offloading.read_params if offloading else partial(state_dict.read_params, split=split)
     params = read(model, tensors, schemes, settings.dtype, progress)
     decoder = (Decoder if split is None else MeshDecoder)(model, settings)
     return LanguageModel(decoder, params, checkpoint.files(), offloading)

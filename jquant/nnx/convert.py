@@ -7,15 +7,16 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 from flax import nnx
 
-from jquant import contraction, trees
-from jquant.array import QuantArray, is_packed
+from jquant.array import QuantArray, is_packed, trees
+from jquant.array.ops.matmul import Precision, check_options
+from jquant.calibration.sites import calibrate_sites
 from jquant.config.config import ConfigLike
 from jquant.nnx import fused
 from jquant.nnx.hoisting import hoisting_class
 from jquant.nnx.layers import Packed
 from jquant.nnx.variables import Converted, Decoded
-from jquant.ops.matmul import Precision, check_options
 from jquant.quantizer.tree import Packer, Site, pack_sites, packed_axis_names, site_of
+from jquant.transform import contraction
 
 M = TypeVar("M", bound=nnx.Module)
 Shape = tuple[int, ...]
@@ -66,8 +67,6 @@ def quantize_model(
     if calibrate is None:
         packed = pack_sites(sites, config, key, donate)
     else:
-        from jquant.calibration.sites import calibrate_sites
-
         packed = calibrate_sites(sites, config, key, donate, _runner(model), calibrate)
     variables: dict[int, Converted] = {}
     for use, q in zip(uses, packed, strict=True):

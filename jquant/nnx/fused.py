@@ -7,8 +7,8 @@ import jax
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
-from jquant import contraction, layers, stacks
 from jquant.nnx.layers import QuantEmbed, QuantLinear, placed
+from jquant.transform import contraction, flax_layers, stacks
 
 
 class FusedLinear(QuantLinear):
@@ -31,7 +31,7 @@ class FusedEinsum(nnx.Einsum):
 class FusedEmbed(QuantEmbed):
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         table = stacks.select(self.embedding.for_layer("Embed"))
-        return placed(layers.embed(table, inputs, self.dtype), out_sharding)
+        return placed(flax_layers.embed(table, inputs, self.dtype), out_sharding)
 
     def attend(self, query: jax.Array, out_sharding: Any = None) -> jax.Array:
         return _affine(self, self.embedding, contraction.ATTEND, query, out_sharding)

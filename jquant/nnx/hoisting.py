@@ -1,5 +1,5 @@
 """Keeps `scan` from copying packed weights. NNX tells a variable nothing when it is scanned, so
-each stack becomes an index (see `jquant.stacks`) for the length of a call to the model."""
+each stack becomes an index (see `transform.stacks`) for the length of a call to the model."""
 
 import contextlib
 import functools
@@ -10,9 +10,9 @@ from typing import Any
 import jax
 from flax import errors, nnx
 
-from jquant import stacks
 from jquant.array import is_packed
 from jquant.nnx.variables import Converted
+from jquant.transform import stacks
 
 
 @functools.cache

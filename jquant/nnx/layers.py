@@ -5,12 +5,12 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jquant import layers
 from jquant.array import QuantArray
-from jquant.layers import SchemeLike
-from jquant.ops.matmul import Precision, check_options
+from jquant.array.ops.matmul import Precision, check_options
+from jquant.params.shard import annotated
 from jquant.quantizer.quantize import quantize
-from jquant.sharding.trees import annotated
+from jquant.transform import flax_layers
+from jquant.transform.flax_layers import SchemeLike
 
 
 class Packed(nnx.Variable):
@@ -37,13 +37,13 @@ class QuantLinear(nnx.Linear):
     ) -> None:
         super().__init__(in_features, out_features, rngs=rngs, **options)
         check_options(implementation, self.precision)
-        layers.refuse_dot_general(self.dot_general)
+        flax_layers.refuse_dot_general(self.dot_general)
         self.scheme, self.implementation = scheme, implementation
         self.kernel = _pack(self.kernel, scheme or "nf4", -2, rngs)
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         shape = self.in_features, self.out_features
-        kernel = layers.checked("QuantLinear", _weight(self.kernel), self.scheme, shape)
+        kernel = flax_layers.checked("QuantLinear", _weight(self.kernel), self.scheme, shape)
         bias = None if self.bias is None else self.bias[...]
         (inputs,) = self.promote_dtype((inputs,), dtype=self.dtype, inexact=False)
         dtype = self.preferred_element_type or self.dtype
@@ -76,7 +76,7 @@ class QuantEmbed(nnx.Embed):
         self.embedding = _pack(self.embedding, scheme or "int8", -1, rngs)
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        return placed(layers.embed(self._table(), inputs, self.dtype), out_sharding)
+        return placed(flax_layers.embed(self._table(), inputs, self.dtype), out_sharding)
 
     def attend(self, query: jax.Array, out_sharding: Any = None) -> jax.Array:
         """`query @ table.T` from the same packed table, for a tied output head."""
@@ -84,7 +84,7 @@ class QuantEmbed(nnx.Embed):
 
     def _table(self) -> QuantArray:
         shape = self.num_embeddings, self.features
-        return layers.checked("QuantEmbed", _weight(self.embedding), self.scheme, shape)
+        return flax_layers.checked("QuantEmbed", _weight(self.embedding), self.scheme, shape)
 
 
 def _weight(variable: nnx.Variable) -> Any:
@@ -108,7 +108,7 @@ def _product(
     out_sharding: Any,
 ) -> jax.Array:
     options: dict[str, Any] = dict(implementation=layer.implementation, precision=layer.precision)
-    return placed(layers.affine(x, [(kernel, bias)], dtype=dtype, **options)[0], out_sharding)
+    return placed(flax_layers.affine(x, [(kernel, bias)], dtype=dtype, **options)[0], out_sharding)
 
 
 def placed(y: jax.Array, sharding: Any) -> jax.Array:

@@ -5,12 +5,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jquant import stacks
 from jquant.array import QuantArray
-from jquant.errors import notice_once
 from jquant.nnx.layers import Packed
-from jquant.sharding.trees import annotated
-from jquant.stacks import Member, Stored
+from jquant.params.shard import annotated
+from jquant.transform import stacks
+from jquant.transform.stacks import Member, Stored
+from jquant.utils.errors import notice_once
 
 
 class Converted(Packed):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jquant.array import QuantArray, matrix_size
-from jquant.scheme import Scheme, tile_sizes
+from jquant.formats.scheme import Scheme, tile_sizes
 
 
 @functools.partial(jax.jit, static_argnames="scheme")

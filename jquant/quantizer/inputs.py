@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 import jax
 import jax.numpy as jnp
 
-from jquant.activations import Activations, check_blocks
 from jquant.array import QuantArray, with_spec
-from jquant.ops.inputs import transformed
-from jquant.ops.rounding import rotated
-from jquant.scheme import Scheme
+from jquant.array.ops.inputs import transformed
+from jquant.array.ops.rounding import rotated
+from jquant.formats.activations import Activations, check_blocks
+from jquant.formats.scheme import Scheme
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["parts"], meta_fields=["how"])

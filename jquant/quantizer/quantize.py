@@ -11,18 +11,19 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jquant.array import QuantArray, float_dtype, is_packed
-from jquant.layout import LAYOUTS, PANEL
-from jquant.quantizer import double, foreign
-from jquant.quantizer.codes import encode, limits
+from jquant.array.ops.codes import encode, limits
+from jquant.array.sharding.placement import sharding_of
+from jquant.array.sharding.quantizing import quantize_shards
+from jquant.formats.layout import LAYOUTS, PANEL
+from jquant.formats.scheme import FOREIGN_METHODS, Scheme, grid_shape, stored, tile_sizes
+from jquant.formats.spec import Spec, padding_for
+from jquant.quantizer import double
+from jquant.quantizer.foreign import methods
 from jquant.quantizer.inputs import quantize_with_inputs
 from jquant.quantizer.scales import Tiles, choose_range
-from jquant.scheme import FOREIGN_METHODS, Scheme, grid_shape, stored, tile_sizes
-from jquant.sharding.placement import sharding_of
-from jquant.sharding.quantizing import quantize_shards
-from jquant.spec import Spec, padding_for
 
 # Weights fitted at a time. This bounds the temporaries, and keeps the search in cache.
-_SLAB_SIZE = 2**15
+_CHUNK_SIZE = 2**15
 
 
 def quantize(
@@ -66,7 +67,7 @@ def quantize(
     if scheme.activations is not None:
         return quantize_with_inputs(w, scheme, transposed, functools.partial(quantize, key=key))
     if scheme.method in FOREIGN_METHODS:
-        return _finished(foreign.quantize(w, scheme, transposed), w, scheme)
+        return _finished(methods.quantize(w, scheme, transposed), w, scheme)
     return _finished(_quantize(w, key, scheme, transposed), w, scheme)
 
 
@@ -124,16 +125,16 @@ def _quantize(
     inputs, outputs = w.shape[::-1] if transposed else w.shape
     spec = Spec(stored(scheme), w.dtype, transposed, (inputs, outputs))
     outer = _outer_scale(w, scheme) if scheme.row.two_level else None
-    width, out_axis = slab_width(scheme, inputs, outputs), 0 if transposed else 1
+    width, out_axis = chunk_width(scheme, inputs, outputs), 0 if transposed else 1
 
     def fit(start: jax.Array | int, width: int) -> dict[str, jax.Array]:
-        slab = lax.dynamic_slice_in_dim(w, start, width, out_axis).astype(jnp.float32)
-        slab = slab if outer is None else slab / outer
-        slab_key = None if key is None else jax.random.fold_in(key, start)
-        return _quantize_slab(slab.T if transposed else slab, scheme, slab_key, importance)
+        chunk = lax.dynamic_slice_in_dim(w, start, width, out_axis).astype(jnp.float32)
+        chunk = chunk if outer is None else chunk / outer
+        chunk_key = None if key is None else jax.random.fold_in(key, start)
+        return _quantize_chunk(chunk.T if transposed else chunk, scheme, chunk_key, importance)
 
-    slabs = lax.map(lambda start: fit(start, width), jnp.arange(0, outputs - width + 1, width))
-    parts = jax.tree.map(lambda part: part.swapaxes(0, 1).reshape(part.shape[1], -1), slabs)
+    chunks = lax.map(lambda start: fit(start, width), jnp.arange(0, outputs - width + 1, width))
+    parts = jax.tree.map(lambda part: part.swapaxes(0, 1).reshape(part.shape[1], -1), chunks)
     if rest := outputs % width:
         parts = jax.tree.map(lambda *both: jnp.hstack(both), parts, fit(outputs - rest, rest))
     return QuantArray(spec, outer_scale=outer, **parts)
@@ -146,14 +147,14 @@ def _outer_scale(w: jax.Array, scheme: Scheme) -> jax.Array:
     return jnp.where(outer > 0, outer, 1)
 
 
-def slab_width(scheme: Scheme, inputs: int, outputs: int) -> int:
+def chunk_width(scheme: Scheme, inputs: int, outputs: int) -> int:
     """Whole tiles and panels; if possible a divisor of `outputs`, to compile only one shape."""
     unit = math.lcm(PANEL, tile_sizes(scheme.tile, inputs, outputs)[1])
-    widths = range(max(_SLAB_SIZE // inputs // unit, 1) * unit, 0, -unit)
+    widths = range(max(_CHUNK_SIZE // inputs // unit, 1) * unit, 0, -unit)
     return min(next((width for width in widths if outputs % width == 0), widths[0]), outputs)
 
 
-def _quantize_slab(
+def _quantize_chunk(
     w: jax.Array, scheme: Scheme, key: jax.Array | None, importance: jax.Array | None
 ) -> dict[str, jax.Array]:
     inputs, outputs = w.shape

@@ -15,8 +15,8 @@ import ml_dtypes
 import numpy as np
 from jax import lax
 
-from jquant.quantizer.codes import limits, nearest_value, power_of_two
-from jquant.scheme import Scheme
+from jquant.array.ops.codes import limits, nearest_value, power_of_two
+from jquant.formats.scheme import Scheme
 
 _LARGEST = float(jnp.finfo(jnp.bfloat16).max)
 

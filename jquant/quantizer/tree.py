@@ -11,19 +11,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jquant import trees
-from jquant.activations import NO_CACHE, Activations
-from jquant.array import QuantArray, input_parts, is_packed, matrix_size, with_spec
+from jquant.array import QuantArray, input_parts, is_packed, matrix_size, trees, with_spec
+from jquant.array.views import View
 from jquant.config.assign import Layer, assign
 from jquant.config.config import ConfigLike, QuantConfig, as_config, rule_for
 from jquant.config.rules import canonical
-from jquant.contraction import View
-from jquant.errors import naming
-from jquant.quantizer.foreign import stored_for
+from jquant.formats.activations import NO_CACHE, Activations
+from jquant.formats.scheme import Scheme
+from jquant.formats.spec import padding_for
+from jquant.quantizer.foreign.methods import stored_for
 from jquant.quantizer.inputs import Inputs, quantize_with_inputs
 from jquant.quantizer.quantize import quantize
-from jquant.scheme import Scheme
-from jquant.spec import padding_for
+from jquant.utils.errors import naming
 
 # The parameters that go by their layer's name, and others that a custom layer may multiply by.
 _MAIN_NAMES = ("kernel", "embedding", "weight", "w")

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from jquant.array.sharding.placement import fetched
 from jquant.config.training import check_width, width
-from jquant.config.values import positive
-from jquant.sharding.placement import fetched
 from jquant.training.grids import Form, Rounded, round_to_grid
+from jquant.utils.values import positive
 
 
 def fake_quantize(

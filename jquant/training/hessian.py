@@ -9,9 +9,9 @@ import optax
 from jax import lax
 
 from jquant.config.training import PowerIteration, block_names, power_iteration
-from jquant.config.values import fields_of
 from jquant.training import named
 from jquant.training.schedule import block_of
+from jquant.utils.values import fields_of
 
 Vector = dict[str, jax.Array]
 
@@ -76,6 +76,6 @@ def _iterate(
         image = product(vector)
         return count + 1, unit(image), optax.tree.vdot(image, vector), value
 
-    # With no earlier value, the first product can never look settled.
+    # With no earlier value, the first product can never look converged.
     start = 0, unit(first), jnp.float32(jnp.inf), jnp.float32(0)
     return lax.while_loop(unsettled, step, start)[2]

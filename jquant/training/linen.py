@@ -14,16 +14,17 @@ import jax
 from flax import traverse_util
 from flax.linen.dtypes import promote_dtype
 
-from jquant import contraction, trees
+from jquant.array import trees
 from jquant.config.config import ConfigLike
 from jquant.config.recipe import Recipe, lone_recipe
-from jquant.layers import refuse_dot_general
 from jquant.linen.convert import quantize_model, recast
 from jquant.linen.intercept import Box
 from jquant.quantizer.tree import Site
 from jquant.training import rounding
 from jquant.training.rounding import Tracked
 from jquant.training.sites import pack_trained, recipes_of
+from jquant.transform import contraction
+from jquant.transform.flax_layers import refuse_dot_general
 
 __all__ = ["TrainableDense", "pack_model", "prepare_model"]
 

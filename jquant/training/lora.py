@@ -8,19 +8,18 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jquant import trees
-from jquant.activations import Activations
-from jquant.array import QuantArray, input_parts, is_packed, matrix_size, with_spec
+from jquant.array import QuantArray, input_parts, is_packed, matrix_size, trees, with_spec
+from jquant.array.ops.decode import dequantize
+from jquant.array.sharding import placement
+from jquant.array.trees import offloaded_bytes
 from jquant.config.rules import Rule, canonical
-from jquant.config.values import positive
-from jquant.errors import naming, suggest
-from jquant.models.streaming import offloaded_bytes
-from jquant.ops.decode import dequantize
+from jquant.formats.activations import Activations
+from jquant.formats.scheme import Scheme
 from jquant.quantizer.inputs import Inputs
 from jquant.quantizer.quantize import quantize
-from jquant.scheme import Scheme
-from jquant.sharding import placement
 from jquant.training import named
+from jquant.utils.errors import naming, suggest
+from jquant.utils.values import positive
 
 Adapters = Mapping[str, Mapping[str, jax.Array]]
 Model = TypeVar("Model")

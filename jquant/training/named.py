@@ -5,8 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jquant import trees
-from jquant.array import is_packed
+from jquant.array import is_packed, trees
 
 
 def leaves(tree: Any) -> dict[str, Any]:

@@ -14,10 +14,9 @@ import jax
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
-from jquant import trees
+from jquant.array import trees
 from jquant.config.config import ConfigLike
 from jquant.config.recipe import Recipe, lone_recipe
-from jquant.layers import refuse_dot_general
 from jquant.nnx import fused
 from jquant.nnx.convert import quantize_model
 from jquant.nnx.layers import placed
@@ -25,6 +24,7 @@ from jquant.quantizer.tree import Site
 from jquant.training import rounding
 from jquant.training.rounding import Tracked
 from jquant.training.sites import pack_trained, recipes_of
+from jquant.transform.flax_layers import refuse_dot_general
 
 __all__ = ["TrainableLinear", "pack_model", "prepare_model"]
 

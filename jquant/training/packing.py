@@ -11,18 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jquant.array import QuantArray, is_packed, with_spec
-from jquant.contraction import View
-from jquant.errors import naming
+from jquant.array.ops.codes import encode
+from jquant.array.ops.decode import dequantize
+from jquant.array.sharding.placement import fetched
+from jquant.array.views import View
 from jquant.formats import FORMATS
-from jquant.layout import LAYOUTS
-from jquant.ops.decode import dequantize
-from jquant.quantizer.codes import encode
+from jquant.formats.layout import LAYOUTS
+from jquant.formats.scheme import Scheme, Tile, stored
+from jquant.formats.spec import Spec
 from jquant.quantizer.tree import Packer, Site, as_matrices
-from jquant.scheme import Scheme, Tile, stored
-from jquant.sharding.placement import fetched
-from jquant.spec import Spec
 from jquant.training import named
 from jquant.training.transform import MoQState
+from jquant.utils.errors import naming
 
 _WIDTHS = [row.bits for row in FORMATS.values() if row.kind == "int"]
 # With fewer weights in a tile, its float32 scale outweighs 2-bit codes.

@@ -13,17 +13,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jquant.activations import TOPS, check_blocks
 from jquant.array import QuantArray, with_spec
+from jquant.array.ops.codes import limits, nearest_value
+from jquant.array.ops.decode import dequantize
+from jquant.array.ops.matmul import matmul
+from jquant.array.ops.rounding import rotated, rounded
+from jquant.array.sharding.placement import fetched
 from jquant.config.recipe import Recipe
-from jquant.ops.decode import dequantize
-from jquant.ops.matmul import matmul
-from jquant.ops.rounding import rotated, rounded
-from jquant.quantizer.codes import limits, nearest_value
+from jquant.formats.activations import TOPS, check_blocks
+from jquant.formats.scheme import Scheme
 from jquant.quantizer.inputs import Inputs
 from jquant.quantizer.tree import quantize_layer
-from jquant.scheme import Scheme
-from jquant.sharding.placement import fetched
 from jquant.training.fake import passing_through
 from jquant.training.grids import divide
 from jquant.training.packing import from_positions

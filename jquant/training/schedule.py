@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jquant import patterns
 from jquant.config.rules import canonical
 from jquant.config.training import Moq
-from jquant.errors import naming, suggest
 from jquant.training.grids import Array, Form, group_size
+from jquant.utils import patterns
+from jquant.utils.errors import naming, suggest
 
 # Times stop here, so that no int32 overflows.
 _END = 2**30

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 
 from jquant.array import QuantArray, is_packed
+from jquant.array.ops.decode import dequantize
 from jquant.config.config import ConfigLike
 from jquant.config.recipe import Recipe, recipe_for, training_config
-from jquant.errors import naming
-from jquant.ops.decode import dequantize
 from jquant.quantizer.tree import Site, as_matrices, quantize_tree, schemes_of
 from jquant.training import named, rounding
 from jquant.training.fake import passing_through
 from jquant.training.rounding import Tracked
+from jquant.utils.errors import naming
 
 
 def straight_through(params: Any, config: ConfigLike, *, key: jax.Array | None = None) -> Any:

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import jquant
+from jquant.array.views import View
 from jquant.bench.layers import errors_by_layer
-from jquant.calibration import budget, texts
-from jquant.calibration.program import Weight
 from jquant.calibration.sensitivity import predicted_costs
-from jquant.contraction import View
-from jquant.models.text import Text
+from jquant.models.calibration import mixed_precision, texts
+from jquant.models.generation.tokenizer import Tokenizer
+from jquant.tracing.program import Weight
 from tests.tiny_models import letter_tokenizer, logits, save_tiny
 
 RNG = np.random.default_rng(0)
@@ -71,7 +71,9 @@ def test_eval_agrees_with_transformers(tiny, run, tmp_path):
 
 
 def test_a_size_becomes_an_ordinary_config(tiny, run, tmp_path, monkeypatch):
-    monkeypatch.setattr(budget, "LADDER", tuple(map(jquant.Scheme.parse, ["int3", "int6"])))
+    monkeypatch.setattr(
+        mixed_precision, "LADDER", tuple(map(jquant.Scheme.parse, ["int3", "int6"]))
+    )
     folder, out = tiny[0], tmp_path / "out"
     command = "quantize", folder, out, "--calibrate", folder / "text.txt", "--json"
     summary = json.loads(run(*command, "--bits-per-weight", 5)[1])
@@ -109,14 +111,14 @@ def test_allocation_is_near_the_best_choice():
         choices = np.array(list(itertools.product(range(4), repeat=6)))
         fitting = choices[(choices + 2).sum(1) <= limit]
         best = fitting[costs[np.arange(6), fitting].sum(1).argmin()]
-        np.testing.assert_array_equal(budget.allocate(costs, sizes, limit), best)
+        np.testing.assert_array_equal(mixed_precision.allocate(costs, sizes, limit), best)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_text_is_read_however_it_was_saved(tmp_path, encoding, newline):
     (tmp_path / "saved.txt").write_text(TEXT, encoding, newline=newline)
-    text = Text({"tokenizer.json": letter_tokenizer().to_str().encode()})
+    text = Tokenizer({"tokenizer.json": letter_tokenizer().to_str().encode()})
     assert (
         texts.tokens_of(tmp_path / "saved.txt", text).tolist()
         == letter_tokenizer().encode(TEXT).ids

@@ -3,9 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jquant.calibration.program import Weight, program_of
+from jquant.array.views import View
 from jquant.calibration.walk import Stream, walk
-from jquant.contraction import View
+from jquant.tracing.program import Weight, program_of
 from tests.reference import normal
 
 

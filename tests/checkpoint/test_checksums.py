@@ -5,7 +5,7 @@ import pytest
 import safetensors.numpy
 
 import jquant
-from jquant.checkpoint import shards
+from jquant.checkpoint import safetensors_files
 from jquant.checkpoint.verify import verify
 from tests.interop.checkpoints.helpers import vector
 from tests.reference import normal, random_weight
@@ -35,7 +35,7 @@ def test_any_one_bit_of_a_file_is_noticed(tmp_path):
 
 def test_they_are_what_the_manual_says(tmp_path):
     jquant.save(tmp_path, {"b": normal(3)})
-    with safetensors.safe_open(tmp_path / shards.SINGLE, "numpy") as file:
+    with safetensors.safe_open(tmp_path / safetensors_files.SINGLE, "numpy") as file:
         metadata = file.metadata()
     assert json.loads(metadata.pop("jquant.checksums")) == {
         "metadata": {key: zlib.crc32(text.encode()) for key, text in metadata.items()},
@@ -56,7 +56,7 @@ def source(tmp_path_factory):
     "writer", ["quantize", "lm.save", "jquant", "flax", "transformers", "compressed-tensors"]
 )
 def test_every_writer_leaves_them(writer, source, run, tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 20_000)
+    monkeypatch.setattr(safetensors_files, "SHARD_BYTES", 20_000)
     monkeypatch.setattr("jquant.models.conversion.SHARD_BYTES", 20_000)
     if writer == "lm.save":
         jquant.load_model(source, QUICK).save(tmp_path)
@@ -80,11 +80,11 @@ def test_every_writer_leaves_them(writer, source, run, tmp_path, monkeypatch):
 
 
 def test_a_tensor_that_the_index_has_lost(tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 20)
+    monkeypatch.setattr(safetensors_files, "SHARD_BYTES", 20)
     jquant.save(tmp_path, dict(a=normal(2), b=normal(2), c=normal(2)))
-    index = json.loads((tmp_path / shards.INDEX).read_text())
+    index = json.loads((tmp_path / safetensors_files.INDEX).read_text())
     del index["weight_map"]["b"]
-    (tmp_path / shards.INDEX).write_text(json.dumps(index))
+    (tmp_path / safetensors_files.INDEX).write_text(json.dumps(index))
     with pytest.raises(OSError, match="lacks the tensor 'b'"):
         verify(tmp_path)
 

@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 
 import jquant
-from jquant.checkpoint import atomic, shards
+from jquant.checkpoint import atomic, safetensors_files
 from tests.reference import NATIVE, VARIANTS, normal, random_weight
 
 
@@ -53,24 +53,29 @@ def test_a_random_key_comes_back(tmp_path):
 def test_a_tied_weight_is_stored_and_loaded_once(tmp_path):
     table = random_weight("int8", 64, 256)[0].T
     jquant.save(tmp_path / "tied", {"embed": table, "head": table})
-    assert (tmp_path / "tied" / shards.SINGLE).stat().st_size < 1.1 * table.nbytes
+    assert (tmp_path / "tied" / safetensors_files.SINGLE).stat().st_size < 1.1 * table.nbytes
     loaded = jquant.load(tmp_path / "tied")
     assert loaded["embed"] is loaded["head"]
 
 
 def test_shards(tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 1000)
+    monkeypatch.setattr(safetensors_files, "SHARD_BYTES", 1000)
     tree, folder = [small_tree(seed) for seed in range(3)], tmp_path / "model"
     jquant.save(folder, tree)
     assert_same(jquant.load(folder), tree)
     (folder / "model-00002-of-00003.safetensors").unlink()
     with pytest.raises(OSError, match=r"00002-of-00003.safetensors does not exist"):
         jquant.load(folder)
-    (folder / shards.INDEX).write_text(json.dumps({"weight_map": {"a": "../x.safetensors"}}))
+    (folder / safetensors_files.INDEX).write_text(
+        json.dumps({"weight_map": {"a": "../x.safetensors"}})
+    )
     with pytest.raises(ValueError, match="outside its folder"):
         jquant.load(folder)
     jquant.save(folder, tree[0])
-    assert sorted(file.name for file in folder.iterdir()) == ["config.json", shards.SINGLE]
+    assert sorted(file.name for file in folder.iterdir()) == [
+        "config.json",
+        safetensors_files.SINGLE,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -83,7 +88,7 @@ def test_shards(tmp_path, monkeypatch):
     ],
 )
 def test_half_a_file(saved, damage, message):
-    file = saved / shards.SINGLE
+    file = saved / safetensors_files.SINGLE
     file.write_bytes(damage(file.read_bytes()))
     with pytest.raises(OSError, match=f"model.safetensors is .*{message}"):
         jquant.load(saved)
@@ -112,7 +117,7 @@ def edit_spec(**changes):
     ],
 )
 def test_tensors_that_contradict_their_spec(saved, edit, message):
-    file = saved / shards.SINGLE
+    file = saved / safetensors_files.SINGLE
     with safetensors.safe_open(file, "numpy") as opened:
         metadata, tensors = opened.metadata(), opened.get_tensors()
     edit(tensors)
@@ -144,7 +149,7 @@ def test_saving_again_keeps_the_users_files(saved, in_one_step, monkeypatch):
 
 
 def test_an_unrelated_folder_is_left_alone(tmp_path):
-    safetensors.numpy.save_file({"w": normal(2)}, tmp_path / shards.SINGLE)
+    safetensors.numpy.save_file({"w": normal(2)}, tmp_path / safetensors_files.SINGLE)
     with pytest.raises(OSError, match="not a jquant checkpoint"):
         jquant.save(tmp_path, small_tree())
     assert list(jquant.load(tmp_path)) == ["w"]

@@ -11,9 +11,9 @@ import pytest
 
 import jquant
 from jquant.bench import plots
-from jquant.models import slabs
-from jquant.models.text import Text
-from jquant.progress import showing_progress
+from jquant.models.generation.tokenizer import Tokenizer
+from jquant.models.weights import chunked
+from jquant.utils.progress import showing_progress
 from tests.reference import normal
 from tests.test_golden import GOLDEN
 from tests.tiny_models import save_tiny
@@ -83,7 +83,7 @@ def test_a_full_disk_leaves_the_old_checkpoint(command, floats, run, tmp_path):
     ],
 )
 def test_ctrl_c_and_a_full_memory(fault, status, words, floats, run, tmp_path, monkeypatch):
-    monkeypatch.setattr(slabs.SlabReader, "each", fault)
+    monkeypatch.setattr(chunked.ChunkedReader, "each", fault)
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)
     result = run("quantize", floats, tmp_path / "out", "--quant", QUICK)
     signal.signal(signal.SIGINT, usual)
@@ -139,8 +139,10 @@ def test_names_stay_text_in_tables_errors_and_bars(run, tmp_path, capsys):
 
 
 def test_a_models_text_keeps_its_lines_and_loses_its_escape_codes(run, monkeypatch):
-    monkeypatch.setattr(Text, "decode", lambda _, ids: ("a\n\t\x1b]0;b\x07" for _ in ids))
-    monkeypatch.setattr("jquant.models.generation.generate", lambda *_, **__: [normal(1, 1) * 0])
+    monkeypatch.setattr(Tokenizer, "decode", lambda _, ids: ("a\n\t\x1b]0;b\x07" for _ in ids))
+    monkeypatch.setattr(
+        "jquant.models.generation.loop.generate", lambda *_, **__: [normal(1, 1) * 0]
+    )
     assert run("generate", MODEL, "-p", "a")[1] == "a\n\t\\x1b]0;b\\x07\n"
 
 

@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jquant.cpu import ffi
+from jquant.array.ops import cpu
 from tests.reference import normal
 
 TOPS = {jnp.int8: 127, jnp.float8_e4m3fn: 448}
@@ -29,5 +29,5 @@ def test_attention_against_float64(heads, kv_heads, depth, dtype, each_instructi
     weights = np.exp(queries.swapaxes(1, 2) @ k.swapaxes(2, 3)) * mask[:, None]
     want = (weights / weights.sum(-1, keepdims=True).clip(1e-300) @ v).swapaxes(1, 2)
     for isa in each_instruction_set():
-        got = ffi.attend(*map(jnp.asarray, (queries, keys, values, mask, *key_peaks, *value_peaks)))
+        got = cpu.attend(*map(jnp.asarray, (queries, keys, values, mask, *key_peaks, *value_peaks)))
         np.testing.assert_allclose(got, want, atol=2e-5, err_msg=isa)

@@ -14,13 +14,17 @@ import pytest
 
 import jquant
 from jquant.array import from_plain
-from jquant.checkpoint.plain import PlainTensor
-from jquant.cpu import ffi, library
-from jquant.ops.matmul import matmul_each
+from jquant.array.ops import cpu
+from jquant.array.ops.matmul import matmul_each
+from jquant.cpu import library
+from jquant.formats.plain import PlainTensor
+from jquant.utils import system
 from tests import reference
 from tests.reference import NATIVE, TABLES, VARIANTS, normal, random_weight, relative_error
 
-pytestmark = pytest.mark.skipif(library.obstacle() is not None, reason=str(library.obstacle()))
+pytestmark = pytest.mark.skipif(
+    library.unsupported_reason() is not None, reason=str(library.unsupported_reason())
+)
 
 PRECISIONS = ("exact", "fast")
 
@@ -147,7 +151,7 @@ def test_results_do_not_depend_on_threads(precision):
         with concurrent.futures.ThreadPoolExecutor(4) as callers:
             together = list(callers.map(product, xs))
     finally:
-        library.core().jq_use_threads(library.thread_count())
+        library.core().jq_use_threads(system.thread_count())
     for got, want in zip(together, alone, strict=True):
         np.testing.assert_array_equal(got, want)
 
@@ -165,7 +169,7 @@ def test_the_core_refuses_buffers_of_the_wrong_size():
     q, _ = random_weight("int4", 64, 32)
     short = dataclasses.replace(q, scale=q.scale[:1])
     with pytest.raises(Exception, match="a grid does not have the size"):
-        jax.block_until_ready(ffi.matmul(jnp.ones((1, 64)), [short], False))
+        jax.block_until_ready(cpu.matmul(jnp.ones((1, 64)), [short], False))
 
 
 def run_python(code, **environment):

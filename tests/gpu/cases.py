@@ -8,9 +8,9 @@ import numpy as np
 
 import jquant
 from jquant.array import from_plain, parts, to_plain
-from jquant.gpu import kernel
-from jquant.ops.matmul import matmul_each
-from jquant.scheme import grid_shape
+from jquant.array.ops.gpu import kernel
+from jquant.array.ops.matmul import matmul_each
+from jquant.formats.scheme import grid_shape
 from pallas_kernels.tiles import Strips
 from tests import reference
 

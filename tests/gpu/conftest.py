@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from jquant.gpu import support
+from jquant.array.ops.gpu import support
 from tests.gpu import interpreter
 
 

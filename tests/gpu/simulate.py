@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jquant.gpu import kernel
+from jquant.array.ops.gpu import kernel
 from pallas_kernels.tiles import Strips, Tiles
 from tests.gpu import cases, compiler, ptx
 

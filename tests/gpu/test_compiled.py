@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import jquant
-from jquant.gpu import kernel, support
+from jquant.array.ops.gpu import kernel, support
 from pallas_kernels.tiles import Tiles
 from tests.gpu import cases, compiler, counts, variants
 

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import pytest
 
 import jquant
-from jquant.gpu import support
-from jquant.ops import backends
-from jquant.ops.matmul import matmul_each
+from jquant.array.ops import backends
+from jquant.array.ops.gpu import support
+from jquant.array.ops.matmul import matmul_each
 from pallas_kernels import tiles
 from pallas_kernels.tiles import Card
 from tests.reference import random_weight

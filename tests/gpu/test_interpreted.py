@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jquant
-from jquant.gpu import kernel
+from jquant.array.ops.gpu import kernel
 from pallas_kernels import matmul
 from pallas_kernels.tiles import Strips, Tiles
 from tests.gpu import cases

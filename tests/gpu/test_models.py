@@ -9,8 +9,8 @@ import pytest
 
 import jquant
 from benchmarks import gpu_models, random_models
-from jquant.gpu import support
-from jquant.models import generation
+from jquant.array.ops.gpu import support
+from jquant.models.generation import loop
 from tests.gpu import interpreter
 from tests.gpu.test_dispatch import KERNEL, lowered, on_mesh
 
@@ -46,7 +46,7 @@ def test_a_model_loaded_with_no_argument_generates_xlas_tokens(tiny):
 def step(lm):
     def run(params, cache, tokens):
         stops = np.zeros(lm._model.vocabulary + 1, bool)
-        return generation._decode(lm._decoder, params, tokens, cache, None, stops, np.int32(4))
+        return loop._decode(lm._decoder, params, tokens, cache, None, stops, np.int32(4))
 
     return run
 

@@ -5,8 +5,8 @@ import numpy as np
 
 import jquant
 from jquant.array import with_spec
-from jquant.gpu import support
-from jquant.layout import LAYOUTS, Layout
+from jquant.array.ops.gpu import support
+from jquant.formats.layout import LAYOUTS, Layout
 from tests.reference import random_weight
 
 
@@ -21,8 +21,8 @@ def test_another_layout_is_repacked(monkeypatch):
     monkeypatch.setitem(LAYOUTS, "mirrored", mirrored)
     q, w = random_weight("int3", 2, 40, 20)
     other = with_spec(dataclasses.replace(q, codes=q.codes[..., ::-1]), layout="mirrored")
-    assert "jquant.relayout" in support.obstacle(other, jnp.bfloat16, fast=False)
+    assert "jquant.relayout" in support.unsupported_reason(other, jnp.bfloat16, fast=False)
 
     [restored] = jquant.relayout([other])
-    assert support.obstacle(restored, jnp.bfloat16, fast=False) is None
+    assert support.unsupported_reason(restored, jnp.bfloat16, fast=False) is None
     np.testing.assert_array_equal(jquant.dequantize(restored), w)

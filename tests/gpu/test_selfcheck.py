@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import pytest
 
 import jquant
-from jquant.gpu import fusions, kernel, selfcheck, support
-from jquant.ops.definition import xla_matmul
+from jquant.array.ops.definition import xla_matmul
+from jquant.array.ops.gpu import fusions, kernel, selfcheck, support
 from pallas_kernels import decode
 from pallas_kernels.tiles import Strips
 from tests.gpu import cases

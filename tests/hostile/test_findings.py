@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import jquant
-from jquant.checkpoint import shards
+from jquant.architectures.registry import read_architecture
+from jquant.architectures.tensors import tensor_infos
+from jquant.checkpoint import safetensors_files
+from jquant.checkpoint.gguf import tokenizer
+from jquant.checkpoint.hf.rounding import layer_roundings
 from jquant.interop import deepspeed, paddle
-from jquant.interop.gguf import tokenizer
-from jquant.interop.hf.rounding import layer_roundings
-from jquant.models.architecture import read_architecture
-from jquant.models.decoder import slots_of
-from jquant.models.weights import readers_of
+from jquant.models.weights.state_dict import readers_of
 from tests.hostile.test_fuzz import LLAMA, MODELS, PIECES, arrays_in, as_bytes
 from tests.interop.checkpoints.helpers import altered, read_all, vector, write_folder
 from tests.reference import normal
@@ -61,9 +61,9 @@ def test_a_config_that_transformers_refuses():
 )
 def test_a_stray_tensor(name, words):
     model = read_architecture(LLAMA)
-    slots = slots_of(model)
+    infos = tensor_infos(model)
     with pytest.raises(ValueError, match=words):
-        readers_of(model, slots, dict.fromkeys([name, *(slot.name for slot in slots)]))
+        readers_of(model, infos, dict.fromkeys([name, *(info.name for info in infos)]))
 
 
 def test_longrope_trained_on_one_token():
@@ -110,7 +110,9 @@ def test_ggufs_tokenizer():
 
 def test_a_random_key_of_floats(tmp_path):
     header = {"format_version": 1, "tree": {"key": ["threefry2x32", "w"]}}
-    shards.write_file(file := tmp_path / "w", {"w": normal(2)}, {"jquant": json.dumps(header)})
+    safetensors_files.write_file(
+        file := tmp_path / "w", {"w": normal(2)}, {"jquant": json.dumps(header)}
+    )
     with pytest.raises(ValueError, match="damaged tree"):
         jquant.load(file)
 

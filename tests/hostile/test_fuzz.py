@@ -9,17 +9,17 @@ import pytest
 from safetensors.numpy import save_file
 
 import jquant
-from jquant.checkpoint import shards
-from jquant.checkpoint.plain import PlainTensor
+from jquant.architectures.registry import read_architecture
+from jquant.architectures.tensors import tensor_infos
+from jquant.checkpoint import safetensors_files
+from jquant.checkpoint.gguf import container, tokenizer
+from jquant.checkpoint.gguf.reader import GgufFile
 from jquant.checkpoint.reader import Checkpoint
 from jquant.checkpoint.verify import verify
 from jquant.config.assign import Layer, assign
+from jquant.formats.plain import PlainTensor
 from jquant.interop import deepspeed, paddle
-from jquant.interop.gguf import container, tokenizer
-from jquant.interop.gguf.reader import GgufFile
-from jquant.models.architecture import read_architecture
-from jquant.models.decoder import slots_of
-from jquant.models.text import Text
+from jquant.models.generation.tokenizer import Tokenizer
 from tests.hostile.mutations import (
     ODD,
     fuzz,
@@ -94,7 +94,7 @@ def write(path, arrays, metadata=None):
 
 
 def arrays_in(path):
-    return {name: entry.read() for name, entry in shards.scan(path)[0].items()}
+    return {name: entry.read() for name, entry in safetensors_files.scan(path)[0].items()}
 
 
 def as_bytes(value):
@@ -126,7 +126,7 @@ def test_a_models_config():
     def attempt(rng):
         fields = mutated_json(rng.choice(MODELS), rng)
         model = read_architecture(fields if isinstance(fields, dict) else {})
-        assert min(size for slot in slots_of(model) for size in slot.shape) > 0
+        assert min(size for info in tensor_infos(model) for size in info.shape) > 0
         assert model.rope is None or np.isfinite([*model.rope.frequencies, model.rope.gain]).all()
 
     fuzz(attempt, 3000)
@@ -146,7 +146,7 @@ def test_our_own_tensors(tmp_path):
 
 
 def test_our_own_metadata(tmp_path):
-    arrays, metadata = arrays_in(GOLDEN / "tree"), shards.scan(GOLDEN / "tree")[1]
+    arrays, metadata = arrays_in(GOLDEN / "tree"), safetensors_files.scan(GOLDEN / "tree")[1]
     config = json.loads((GOLDEN / "model/config.json").read_text())["quantization_config"]
     config["activations"] = {"embed": {"rounding": "int8 per tensor, static", "input_scale": [1]}}
     parts = {key: json.loads(metadata[key]) for key in ("jquant", "jquant.checksums")}
@@ -157,23 +157,25 @@ def test_our_own_metadata(tmp_path):
         entry = {"quantization_config": changed.pop("config", config)}
         (tmp_path / "config.json").write_text(json.dumps(entry))
         texts = {key: json.dumps(value) for key, value in changed.items()}
-        write(tmp_path / shards.SINGLE, arrays, metadata | texts)
+        write(tmp_path / safetensors_files.SINGLE, arrays, metadata | texts)
         read_everything(tmp_path, rounded=True)
-        rng.choice([jquant.load, lambda folder: verify(folder / shards.SINGLE)])(tmp_path)
+        rng.choice([jquant.load, lambda folder: verify(folder / safetensors_files.SINGLE)])(
+            tmp_path
+        )
 
     fuzz(attempt, 300)
 
 
 def test_safetensors_headers_and_indexes(tmp_path):
     shutil.copytree(GOLDEN / "model", tmp_path, dirs_exist_ok=True)
-    index = json.loads((tmp_path / shards.INDEX).read_text())
+    index = json.loads((tmp_path / safetensors_files.INDEX).read_text())
     data = (GOLDEN / "weights/int4.safetensors").read_bytes()
     end = 8 + int.from_bytes(data[:8], "little")
 
     def attempt(rng):
         if rng.random() < 0.2:
-            (tmp_path / shards.INDEX).write_text(json.dumps(mutated_json(index, rng)))
-            return shards.scan(tmp_path)
+            (tmp_path / safetensors_files.INDEX).write_text(json.dumps(mutated_json(index, rng)))
+            return safetensors_files.scan(tmp_path)
         header = json.dumps(mutated_json(json.loads(data[8:end]), rng)).encode()
         rewritten = len(header).to_bytes(8, "little") + header + data[end:]
         (file := tmp_path / "w").write_bytes(rng.choice([rewritten, mutated_bytes(data, rng)]))
@@ -200,7 +202,7 @@ def test_other_libraries_folders(name, tmp_path):
         else:
             changed = mutated_arrays(arrays, rng)
         (tmp_path / "config.json").write_text(json.dumps({"quantization_config": fields}))
-        write(tmp_path / shards.SINGLE, changed)
+        write(tmp_path / safetensors_files.SINGLE, changed)
         read_everything(tmp_path, rounded=rng.random() < 0.3)
 
     fuzz(attempt, 150)
@@ -227,7 +229,7 @@ def test_gguf_metadata(monkeypatch):
         fields = changed if isinstance(changed := mutated_json(fields, rng), dict) else {}
         monkeypatch.setattr(container, "scan", lambda _: (fields, dict(tensors)))
         opened = GgufFile(file)
-        Text(opened.tokenizer_files()).encode("ab a", chat=None)
+        Tokenizer(opened.tokenizer_files()).encode("ab a", chat=None)
         read_architecture(opened.config)
 
     fuzz(attempt, 500)
@@ -242,7 +244,7 @@ def test_a_tokenizers_files():
     def attempt(rng):
         name = rng.choice(sorted(files))
         changed = files | {name: mutated_json(files[name], rng)}
-        text = Text({name: json.dumps(fields).encode() for name, fields in changed.items()})
+        text = Tokenizer({name: json.dumps(fields).encode() for name, fields in changed.items()})
         return list(text.decode(text.encode("ab a", rng.random() < 0.5))), text.stop_ids()
 
     fuzz(attempt, 800)

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import jquant
-from jquant import limits
 from jquant.config.assign import Layer, assign
+from jquant.utils import limits
 from tests.interop.checkpoints.helpers import write_folder
 
 CAPPED = """

@@ -14,10 +14,11 @@ from safetensors.numpy import load_file, save_file
 import jquant
 from jquant.checkpoint import resumable
 from jquant.checkpoint.mapped import are_equal, join_rows, mapped, row_unit, take_rows
-from jquant.checkpoint.plain import PlainTensor
 from jquant.checkpoint.reader import Checkpoint
-from jquant.models import conversion, slabs
-from jquant.storage import to_tensor
+from jquant.formats.plain import PlainTensor
+from jquant.models import conversion
+from jquant.models.weights import chunked
+from jquant.params.storage import to_tensor
 from tests.reference import normal
 from tests.tiny_models import save_tiny
 
@@ -82,7 +83,7 @@ def test_it_writes_what_a_loaded_model_saves(source, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("rule", "slabs_each"),
+    ("rule", "chunks_each"),
     [
         ({"scheme": "int4"}, 3),
         ({"scheme": "int8-asym", "method": "minmax", "double_quant": True}, 3),
@@ -92,20 +93,20 @@ def test_it_writes_what_a_loaded_model_saves(source, tmp_path):
         ({"scheme": "nvfp4", "method": "minmax"}, 1),
     ],
 )
-def test_slabs_get_the_codes_of_the_whole_matrix(rule, slabs_each, tmp_path, monkeypatch):
-    monkeypatch.setattr(slabs, "SLAB_WEIGHTS", 2**15)
+def test_chunks_get_the_codes_of_the_whole_matrix(rule, chunks_each, tmp_path, monkeypatch):
+    monkeypatch.setattr(chunked, "CHUNK_WEIGHTS", 2**15)
     sizes = SIZES | dict(vocab_size=1536, num_hidden_layers=1, tie_word_embeddings=True)
     save_tiny(source := tmp_path / "float", **sizes)
     config, seen = {"rules": [{"match": "*.embed_tokens", **rule}]}, []
     conversion.convert(source, tmp_path / "out", config, lambda name, *_: seen.append(name))
-    assert seen.count("model.embed_tokens") == slabs_each
+    assert seen.count("model.embed_tokens") == chunks_each
     assert contents(tmp_path / "out") == expected(source, config)
 
 
 def test_rows_are_cut_and_joined_along_tiles():
     w = normal(64, 100)
     tensor = to_tensor("w", q := jquant.quantize(w, "int4-b32x24", method="minmax"))
-    cuts = slabs.row_cuts(100, 1, row_unit(tensor))
+    cuts = chunked.row_bounds(100, 1, row_unit(tensor))
     pieces = [take_rows(tensor, *rows) for rows in cuts]
     assert cuts == [(0, 48), (48, 96), (96, 100)]
     np.testing.assert_array_equal(pieces[2].parts["scale"].T, q.scale[:, 4:])

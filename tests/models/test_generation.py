@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import jquant
-from jquant.models import generation
-from jquant.models.sampling import make_sampler, next_token
+from jquant.models.generation import loop
+from jquant.models.generation.sampling import make_sampler, next_token
 from tests.reference import relative_error
 from tests.tiny_models import IDS, greedy, logits, save_tiny
 
@@ -61,12 +61,12 @@ def test_an_overfull_cache_never_passes_for_a_good_one(pair):
 def test_new_lengths_and_settings_compile_nothing(pair):
     lm, _ = pair
     lm.generate_ids([[1, 2, 3]], 4, temperature=1.0)
-    before = generation._prefill._cache_size(), generation._decode._cache_size()
+    before = loop._prefill._cache_size(), loop._decode._cache_size()
     for length in 1, 9, 64, 65, 200:
         lm.generate_ids(
             [[7] * length], length % 40 + 2, [3], temperature=0.5, top_k=length, top_p=0.9
         )
-    assert (generation._prefill._cache_size(), generation._decode._cache_size()) == before
+    assert (loop._prefill._cache_size(), loop._decode._cache_size()) == before
 
 
 def test_stop_ids(pair):

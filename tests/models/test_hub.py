@@ -7,8 +7,8 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants, utils
 
-from jquant.checkpoint.shards import INDEX
-from jquant.models import hub
+from jquant.checkpoint import hub
+from jquant.checkpoint.safetensors_files import INDEX
 from tests.test_golden import GOLDEN
 
 httpx = utils.httpx

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import jquant
-from jquant.models.architecture import read_architecture
+from jquant.architectures.registry import read_architecture
 from tests.reference import relative_error
 from tests.tiny_models import IDS, logits, save_tiny
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import jquant
+from jquant.array.trees import is_offloaded
 from jquant.cli import common, main
 from jquant.config.deepspeed import Placement
-from jquant.models import shelf
-from jquant.models.streaming import is_stored
-from jquant.report import rows
+from jquant.models.placement import offload_store
+from jquant.params.report import rows
 from tests.tiny_models import IDS, logits, save_tiny
 
 SIZES = dict(intermediate_size=64, num_key_value_heads=4)
@@ -105,7 +105,7 @@ def test_the_command_line_takes_a_budget(packed, capsys, monkeypatch):
 def test_a_deepspeed_config_selects_the_place(packed, tmp_path):
     config = zero(device="nvme", nvme_path=str(tmp_path), buffer_count=5, pin_memory=True)
     lm = jquant.load_model(packed[0], config)
-    assert is_stored(lm.params["model"]["layers_12"]["mlp"]["up_proj"]["kernel"].codes)
+    assert is_offloaded(lm.params["model"]["layers_12"]["mlp"]["up_proj"]["kernel"].codes)
     assert not (tmp_path / "jquant").exists()
     with pytest.warns(UserWarning, match="On a CPU"):
         jquant.load_model(packed[0], zero(device="cpu"))
@@ -157,10 +157,10 @@ def test_adapters_are_refused_and_not_ignored(packed):
         jquant.training.with_adapters(lm.params, {})
 
 
-def test_the_shelf_goes_with_its_model(packed):
+def test_the_store_goes_with_its_model(packed):
     lm = jquant.load_model(packed[0], offload="disk")
     jax.eval_shape(lm.apply, params := lm.params, IDS)
-    home = weakref.ref(lm._offload._shelf)
+    home = weakref.ref(lm._offload._store)
     del lm
     gc.collect()
     assert home() is None
@@ -168,12 +168,12 @@ def test_the_shelf_goes_with_its_model(packed):
         packed[1].apply(params, IDS[:1])
 
 
-def test_the_next_parcel_is_read_ahead_in_another_thread(tmp_path, monkeypatch):
+def test_the_next_group_is_read_ahead_in_another_thread(tmp_path, monkeypatch):
     readers, real = [], mmap.mmap
     monkeypatch.setattr(
         mmap, "mmap", lambda *a, **k: readers.append(threading.current_thread()) or real(*a, **k)
     )
-    store = shelf.Shelf(tmp_path)
+    store = offload_store.OffloadStore(tmp_path)
     store.set_cycle([store.put([np.full(3, n), np.full((2, 5), n, np.int8)]) for n in range(3)])
     assert [store.stream(n)[1].max() for n in (0, 1, 2, 0, 1)] == [0, 1, 2, 0, 1]
     assert readers.count(threading.current_thread()) == 1

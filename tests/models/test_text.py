@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 import transformers
 
-from jquant.models.text import Text
+from jquant.models.generation.tokenizer import Tokenizer
 
 
 def byte_text(template=None):
@@ -17,7 +17,7 @@ def byte_text(template=None):
     settings = {"chat_template": template, "eos_token": {"content": "!"}}
     files = {"tokenizer.json": tokenizer.to_str(), "tokenizer_config.json": json.dumps(settings)}
     files["generation_config.json"] = '{"eos_token_id": [7, 9]}'
-    return Text({name: content.encode() for name, content in files.items()})
+    return Tokenizer({name: content.encode() for name, content in files.items()})
 
 
 def test_streaming_never_splits_a_character():
@@ -89,7 +89,7 @@ def test_messages_and_special_tokens_are_rendered_as_in_transformers(newer, tmp_
     ]
     theirs = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
     want = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert Text(files).encode(messages, chat=None) == want
+    assert Tokenizer(files).encode(messages, chat=None) == want
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -97,5 +97,5 @@ def test_a_tokenizers_files_as_people_save_them(encoding):
     files = byte_text()._files | {
         "chat_template.jinja": b"{{ eos_token }}\r\n{{ messages[0].content }}"
     }
-    text = Text({name: content.decode().encode(encoding) for name, content in files.items()})
+    text = Tokenizer({name: content.decode().encode(encoding) for name, content in files.items()})
     assert "".join(text.decode(text.encode("é", chat=None))) == "!\né"

@@ -12,10 +12,10 @@ import pytest
 import safetensors.numpy
 
 import jquant
-from jquant.activations import Activations
 from jquant.array import to_plain
-from jquant.checkpoint.plain import PlainTensor
-from jquant.ops.rounding import rotated, to_codes
+from jquant.array.ops.rounding import rotated, to_codes
+from jquant.formats.activations import Activations
+from jquant.formats.plain import PlainTensor
 from tests.inputs_reference import CASES, W, X, config_of, expected, packed, scheme_of
 
 

@@ -13,7 +13,9 @@ import jquant
 from jquant.cpu import library
 from tests.reference import NATIVE, VARIANTS, normal, random_weight, relative_error
 
-needs_core = pytest.mark.skipif(library.obstacle() is not None, reason=str(library.obstacle()))
+needs_core = pytest.mark.skipif(
+    library.unsupported_reason() is not None, reason=str(library.unsupported_reason())
+)
 
 
 @pytest.fixture(params=["xla", pytest.param("cpu", marks=needs_core)])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jquant
-from jquant.models import weights
+from jquant.models.weights import state_dict
 from tests.reference import relative_error
 from tests.sharding.helpers import (
     AUTO,
@@ -122,13 +122,13 @@ def test_floats_are_quantized_shard_by_shard(tmp_path, monkeypatch):
     folder = write_model(tmp_path, LLAMA | {"num_hidden_layers": 1})
     config = {"rules": [{"match": "*.down_proj", "scheme": "int4-g128"}]}
     load(folder, config).save(tmp_path / "one")
-    shapes, quantize = [], weights.quantize_layer
+    shapes, quantize = [], state_dict.quantize_layer
 
     def watch(name, weight, **options):
         shapes.append(weight.shape)
         return quantize(name, weight, **options)
 
-    monkeypatch.setattr(weights, "quantize_layer", watch)
+    monkeypatch.setattr(state_dict, "quantize_layer", watch)
     check_round_trip(load(folder, config, mesh=mesh(model=4)), tmp_path / "one", tmp_path)
     assert shapes == [(128, 128)] * 2
 

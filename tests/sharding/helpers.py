@@ -8,10 +8,10 @@ import jax
 import numpy as np
 import safetensors.numpy
 
+from jquant.architectures.registry import read_architecture
+from jquant.architectures.tensors import tensor_infos
 from jquant.array import to_plain
 from jquant.checkpoint.writer import write_checkpoint
-from jquant.models.architecture import read_architecture
-from jquant.models.decoder import slots_of
 from tests.reference import random_weight
 
 AUTO, EXPLICIT = jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit
@@ -75,8 +75,8 @@ def write_model(folder, config):
     """A float checkpoint, whose norms and biases are random too."""
     rng = np.random.default_rng(0)
     tensors = {
-        slot.name: (rng.normal(size=slot.shape) * 0.1 + (slot.role == "scale")).astype(np.float32)
-        for slot in slots_of(read_architecture(config))
+        info.name: (rng.normal(size=info.shape) * 0.1 + (info.kind == "scale")).astype(np.float32)
+        for info in tensor_infos(read_architecture(config))
     }
     folder.mkdir(exist_ok=True)
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
@@ -87,12 +87,12 @@ def write_model(folder, config):
 def pack_model(folder, config, **options):
     """A packed checkpoint of random codes, which takes no time to quantize."""
 
-    def tensor(seed, slot):
-        if len(slot.shape) == 1:
-            return np.random.default_rng(seed).uniform(0.2, 0.5, slot.shape).astype(np.float32)
-        return to_plain(random_weight("int4", *slot.shape[::-1], seed=seed, **options)[0].T)
+    def tensor(seed, info):
+        if len(info.shape) == 1:
+            return np.random.default_rng(seed).uniform(0.2, 0.5, info.shape).astype(np.float32)
+        return to_plain(random_weight("int4", *info.shape[::-1], seed=seed, **options)[0].T)
 
-    slots = enumerate(slots_of(read_architecture(config)))
+    infos = enumerate(tensor_infos(read_architecture(config)))
     files = {"config.json": json.dumps(config).encode()}
-    write_checkpoint(folder, [(slot.name, tensor(i, slot)) for i, slot in slots], files=files)
+    write_checkpoint(folder, [(info.name, tensor(i, info)) for i, info in infos], files=files)
     return folder

@@ -9,32 +9,32 @@ import jax
 import numpy as np
 
 import jquant
-from jquant.checkpoint import shards
-from jquant.models import weights
+from jquant.checkpoint import safetensors_files
+from jquant.models.weights import state_dict
 from tests.sharding.helpers import IDS, share
 
 
 def count_reads():
     """A list that gets the size of everything that is read from a checkpoint."""
-    sizes, read = [], shards.Entry.read
+    sizes, read = [], safetensors_files.Entry.read
 
     def counted(*args):
         sizes.append((array := read(*args)).nbytes)
         return array
 
-    shards.Entry.read = counted
+    safetensors_files.Entry.read = counted
     return sizes
 
 
 def die_at(tensor):
-    convert = weights.to_tensor
+    convert = state_dict.to_tensor
 
     def dying(name, array):
         if tensor in name:
             os.kill(os.getpid(), signal.SIGKILL)
         return convert(name, array)
 
-    weights.to_tensor = dying
+    state_dict.to_tensor = dying
 
 
 def main(port, folder, number):

@@ -10,7 +10,9 @@ from jquant.cpu import library
 from tests.sharding.helpers import environment
 
 
-@pytest.mark.skipif(library.obstacle() is not None, reason=str(library.obstacle()))
+@pytest.mark.skipif(
+    library.unsupported_reason() is not None, reason=str(library.unsupported_reason())
+)
 def test_on_eight_devices():
     files = sorted(Path(__file__).parent.glob("check_*.py"))
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jquant
-from jquant.checkpoint import shards
+from jquant.checkpoint import safetensors_files
 from tests.reference import relative_error
 from tests.sharding.helpers import IDS, LLAMA, environment, pack_model, saved, share
 
@@ -67,5 +67,7 @@ def test_two_processes_share_a_model_until_one_dies(tmp_path):
 @pytest.mark.parametrize("box", [(), np.s_[1:3,], np.s_[:, 2:4], np.s_[1:2, :, 3:], np.s_[:, 0:0]])
 def test_a_box_of_a_tensor_is_read_alone(box, tmp_path):
     array = np.arange(120, dtype=np.float16).reshape(4, 5, 6)
-    shards.write_file(tmp_path / "file", {"first": array[0], "second": array}, {})
-    np.testing.assert_array_equal(shards.scan(tmp_path / "file")[0]["second"].read(box), array[box])
+    safetensors_files.write_file(tmp_path / "file", {"first": array[0], "second": array}, {})
+    np.testing.assert_array_equal(
+        safetensors_files.scan(tmp_path / "file")[0]["second"].read(box), array[box]
+    )

@@ -95,17 +95,17 @@ def test_rules_that_disagree_about_a_tie():
 
 
 def test_weights_go_from_small_to_large_and_are_freed_at_once(monkeypatch):
-    from torch_bridge import exchange
+    from torch_bridge import jax_arrays
 
     model = modules(large=lambda: nn.Linear(64, 256), a=dense, b=dense)
     floats = {name: weakref.ref(layer.weight.untyped_storage()) for name, layer in model.items()}
-    seen, quantize = [], exchange.quantize
+    seen, quantize = [], jax_arrays.quantize
 
     def spy(name, *args):
         seen.append((name, sorted(name for name, storage in floats.items() if storage())))
         return quantize(name, *args)
 
-    monkeypatch.setattr(exchange, "quantize", spy)
+    monkeypatch.setattr(jax_arrays, "quantize", spy)
     quantize_model(model, "int8")
     assert seen == [("a", ["a", "b", "large"]), ("b", ["b", "large"]), ("large", ["large"])]
     assert floats["large"]() is None

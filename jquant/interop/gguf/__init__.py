@@ -1,1 +1,1 @@
-"""GGUF, the file format of llama.cpp. Reading needs NumPy only."""
+"""Writes GGUF files."""

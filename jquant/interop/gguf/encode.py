@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from jquant.checkpoint.plain import PlainTensor
+from jquant.checkpoint.gguf.blocks import BLOCK_TYPES, BlockType
+from jquant.formats.plain import PlainTensor
+from jquant.formats.scheme import Scheme, tile_sizes
 from jquant.interop.export import cannot_hold, fits, spread, unpacked_codes
-from jquant.interop.gguf.blocks import BLOCK_TYPES, BlockType
-from jquant.scheme import Scheme, tile_sizes
 
 _GROUP = 32
 _SMALLEST_HALF = np.finfo(np.float16).smallest_normal

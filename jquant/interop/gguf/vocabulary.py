@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jquant.interop.gguf.tokenizer import PREFIX, SPECIAL_TOKENS, SPLITTERS, Json, Kind
-from jquant.models.text import Text
-from jquant.textfiles import parse_json
+from jquant.checkpoint.gguf.tokenizer import PREFIX, SPECIAL_TOKENS, SPLITTERS, Json, Kind
+from jquant.models.generation.tokenizer import Tokenizer
+from jquant.utils.textfiles import parse_json
 
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
@@ -15,7 +15,7 @@ def to_metadata(files: Mapping[str, bytes], size: int) -> dict[str, Any]:
     """The metadata for a model whose table has `size` rows."""
     if "tokenizer.json" not in files:
         return {PREFIX + "model": "none"}
-    text, tokenizer = Text(files), parse_json(files["tokenizer.json"])
+    text, tokenizer = Tokenizer(files), parse_json(files["tokenizer.json"])
     if (kind := tokenizer["model"].get("type", "BPE")) != "BPE":
         raise _refusal(f"a {kind} tokenizer")
     tokens, kinds = _tokens(tokenizer, size)
@@ -63,7 +63,7 @@ def _essence(step: Json) -> Json:
     return defaults | step | {"trim_offsets": None}
 
 
-def _pieces(tokenizer: Json, tokens: list[str], text: Text) -> Json:
+def _pieces(tokenizer: Json, tokens: list[str], text: Tokenizer) -> Json:
     merges = _merges(tokenizer)
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
     return {
@@ -73,7 +73,7 @@ def _pieces(tokenizer: Json, tokens: list[str], text: Text) -> Json:
     }
 
 
-def _special_ids(text: Text, tokens: list[str]) -> Json:
+def _special_ids(text: Tokenizer, tokens: list[str]) -> Json:
     named, index = text._special_tokens(), {token: number for number, token in enumerate(tokens)}
     ids = {key: index[named[f]] for key, f in SPECIAL_TOKENS.items() if named.get(f) in index}
     ends = [end for end in text.stop_ids() if end != ids.get("eos") and 0 <= end < len(tokens)]

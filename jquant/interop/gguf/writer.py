@@ -7,16 +7,18 @@ from typing import Any
 import gguf
 import numpy as np
 
+from jquant.architectures.description import Family
+from jquant.architectures.registry import family_of, read_architecture
+from jquant.architectures.tensors import TensorInfo, tensor_infos
 from jquant.checkpoint import atomic
-from jquant.checkpoint.plain import PlainTensor, Tensor
-from jquant.errors import naming
+from jquant.checkpoint.gguf.config import ROPE_FACTORS, from_config
+from jquant.checkpoint.gguf.container import FLOAT_TYPES
+from jquant.checkpoint.gguf.names import head_count_key, paired_rows, to_gguf
+from jquant.formats.plain import PlainTensor, Tensor
 from jquant.interop.export import check_vacant, fits, float_config, load_source
 from jquant.interop.gguf import vocabulary
-from jquant.interop.gguf.config import ROPE_FACTORS, from_config
-from jquant.interop.gguf.container import FLOAT_TYPES
 from jquant.interop.gguf.encode import encode
-from jquant.interop.gguf.names import FAMILIES, is_conv1d, paired_rows
-from jquant.models.architecture import read_architecture
+from jquant.utils.errors import naming
 
 _TYPES = gguf.GGUFValueType
 _VALUE_TYPES = {
@@ -48,11 +50,9 @@ def write(out: Path, tensors: Mapping[str, Tensor], files: Mapping[str, bytes]) 
         writer.add_key_value(key, value, _VALUE_TYPES[type(value)])
     if rope_factors is not None:
         writer.add_tensor(ROPE_FACTORS, rope_factors)
-    for name, tensor in tensors.items():
-        with naming(name):
-            if isinstance(tensor, np.ndarray) and is_conv1d(config, name):
-                tensor = tensor.T
-            _add_tensor(writer, keys, name, tensor)
+    for info in tensor_infos(model):
+        with naming(info.name):
+            _add_tensor(writer, keys, family_of(model), info, tensors[info.name])
     with atomic.replacing(out) as draft:
         try:
             writer.write_header_to_file(draft)
@@ -63,12 +63,17 @@ def write(out: Path, tensors: Mapping[str, Tensor], files: Mapping[str, bytes]) 
 
 
 def _add_tensor(
-    writer: gguf.GGUFWriter, keys: Mapping[str, Any], name: str, tensor: Tensor
+    writer: gguf.GGUFWriter,
+    keys: Mapping[str, Any],
+    family: Family,
+    info: TensorInfo,
+    tensor: Tensor,
 ) -> None:
-    family = FAMILIES[writer.arch]
-    name = family.to_gguf(name) or name
+    name = to_gguf(info.role, info.block, info.name.rpartition(".")[2])
+    if isinstance(tensor, np.ndarray) and info.kind == "conv1d":
+        tensor = tensor.T
     type_id, data = encode(tensor) if isinstance(tensor, PlainTensor) else _floats(tensor)
-    if key := family.head_count_key(name):
+    if key := head_count_key(family, name):
         data = data[paired_rows(len(data), keys[key])]
     writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType(type_id))
 

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import jquant
-from jquant.checkpoint import shards
+from jquant.checkpoint import safetensors_files
 from jquant.checkpoint.reader import Checkpoint
 from jquant.cli import main
 from tests import reference
@@ -38,7 +38,7 @@ def altered(name, folder, *, without=(), **settings):
     """A copy of a vector, with other settings or without some tensors."""
     shutil.copytree(vector(name), folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
     config = json.loads((folder / "config.json").read_text())
-    entries = shards.scan(folder)[0].items()
+    entries = safetensors_files.scan(folder)[0].items()
     tensors = {key: entry.read() for key, entry in entries if not key.endswith(without)}
     return write_folder(folder, tensors, config.pop("quantization_config") | settings, **config)
 

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import jquant
+from jquant.architectures.registry import read_architecture
 from jquant.array import to_plain
+from jquant.checkpoint.gguf.config import from_config
 from jquant.checkpoint.reader import Checkpoint
-from jquant.interop.gguf.config import from_config
+from jquant.interop import compressed_tensors as compressed
 from jquant.interop.gguf.encode import encode
-from jquant.interop.hf import writer as compressed
-from jquant.models.architecture import read_architecture
 from tests import reference
 from tests.interop.checkpoints import helpers
 from tests.interop.checkpoints.helpers import IDS, exact_logits, run, tiny_model, vector

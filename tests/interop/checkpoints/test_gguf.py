@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import jquant
+from jquant.checkpoint import hub
+from jquant.checkpoint.gguf import tokenizer
 from jquant.checkpoint.reader import Checkpoint
-from jquant.interop.gguf import tokenizer, vocabulary
-from jquant.models import hub
-from jquant.models.text import Text
+from jquant.interop.gguf import vocabulary
+from jquant.models.generation.tokenizer import Tokenizer
 from tests import reference
 from tests.interop.checkpoints import helpers
 
@@ -187,7 +188,7 @@ def smol_files():
 def test_tokenizer_survives_gguf(smol_files):
     metadata = vocabulary.to_metadata(smol_files, 49152)
     assert metadata["tokenizer.ggml.pre"] == "smollm"
-    original, rebuilt = Text(smol_files), Text(tokenizer.to_files(metadata))
+    original, rebuilt = Tokenizer(smol_files), Tokenizer(tokenizer.to_files(metadata))
     for text in TEXTS:
         ids = original.encode(text, chat=True)
         assert rebuilt.encode(text, chat=True) == ids
@@ -212,7 +213,7 @@ def pieces():
 def test_sentencepiece_merges_by_score_both_ways():
     tokens, files = pieces()["tokenizer.ggml.tokens"], tokenizer.to_files(pieces())
     again = tokenizer.to_files(vocabulary.to_metadata(files, len(tokens)))
-    for text in map(Text, (files, again)):
+    for text in map(Tokenizer, (files, again)):
         ids = text.encode("Hello world!", chat=False)
         assert [tokens[id_] for id_ in ids] == ["<s>", "▁He", "llo", "▁wor", "ld", "<0x21>"]
         assert "".join(text.decode(ids)) == "Hello world!"
@@ -230,6 +231,6 @@ def test_tokenizers_agree_with_llama_cpp(splitter, smol_files, tmp_path):
     options = llama_cpp.llama_model_default_params()
     options.vocab_only = True
     peer = llama_cpp._internals.LlamaModel(path_model=str(path), params=options, verbose=False)
-    ours = Text(tokenizer.to_files(metadata))
+    ours = Tokenizer(tokenizer.to_files(metadata))
     for text in [*TEXTS, "Hello</s>world"]:
         assert ours.encode(text, chat=False) == peer.tokenize(text.encode(), True, True), text

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jquant.checkpoint import shards
+from jquant.checkpoint import safetensors_files
 from tests.interop.checkpoints.helpers import altered, read_all, run, vector, write_folder
 
 GPTQ, AWQ, BNB, CT = "gptq-2bit-asym", "awq-gemm-g64", "bnb-nf4-dq", "ct-w4a16-asym"
@@ -68,7 +68,9 @@ def test_refused(name, changes, words, tmp_path):
     [("g_idx", 0, "does not put 32 inputs in each group"), ("scales", np.nan, "NaN")],
 )
 def test_bad_values_name_their_tensor(part, value, words, tmp_path):
-    tensors = {name: entry.read() for name, entry in shards.scan(vector(GPTQ))[0].items()}
+    tensors = {
+        name: entry.read() for name, entry in safetensors_files.scan(vector(GPTQ))[0].items()
+    }
     tensors[f"model.layers.0.mlp.up_proj.{part}"][-1] = value
     write_folder(tmp_path, tensors, dict(quant_method="gptq", bits=2, group_size=32))
     with pytest.raises(ValueError, match=f"up_proj.weight.*{words}"):

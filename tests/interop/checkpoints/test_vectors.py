@@ -11,9 +11,9 @@ import pytest
 from safetensors.numpy import load_file
 
 import jquant
-from jquant.checkpoint import shards
+from jquant.checkpoint import safetensors_files
+from jquant.checkpoint.gguf.blocks import BLOCK_TYPES
 from jquant.checkpoint.reader import Checkpoint
-from jquant.interop.gguf.blocks import BLOCK_TYPES
 from jquant.interop.gguf.encode import encode
 from tests import reference
 from tests.interop.checkpoints.helpers import altered, run, vector
@@ -66,7 +66,7 @@ def test_names_are_the_float_models_and_size_is_the_files(name):
     names = ["lm_head", "model.norm", "model.embed_tokens", *(f"model.layers.0.{n}" for n in layer)]
     assert set(tensors) == {f"{name}.weight" for name in names}
 
-    entries = shards.scan(next(vector(name).glob("*model*.safetensors")))[0]
+    entries = safetensors_files.scan(next(vector(name).glob("*model*.safetensors")))[0]
     on_disk = sum(entry.read().nbytes for key, entry in entries.items() if "k_proj" in key)
     assert tensors[K_PROJ].nbytes <= 1.1 * on_disk
 

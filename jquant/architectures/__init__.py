@@ -1,0 +1,1 @@
+"""One description for each architecture of language model, and what follows from it. No JAX."""

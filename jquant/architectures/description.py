@@ -1,0 +1,135 @@
+"""What a description holds: a `Family` for an architecture, and the sizes of one model of it."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple
+
+from jquant.architectures.rope import Rope
+from jquant.utils.options import Options
+
+HEAD = "lm_head"
+# transformers' names of the activation functions, each with the function that it means.
+ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "gelu": "gelu",
+    **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "gelu_tanh"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    """One model's sizes and switches, from its config.json.
+
+    Attributes:
+        family: The `model_type` of its description.
+        depth: The features of one head.
+        context: The longest sequence.
+        windows: For each layer, how many positions a token sees; None for all.
+        score_scales: For each layer, what multiplies its attention scores.
+        biased: The layers that have a bias, by the last part of their names.
+    """
+
+    family: str
+    vocabulary: int
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    depth: int
+    context: int
+    epsilon: float
+    activation: str
+    tied: bool
+    windows: tuple[int | None, ...]
+    score_scales: tuple[float, ...]
+    rope: Rope | None = None
+    biased: frozenset[str] = frozenset()
+    qk_norm: bool = False
+
+    @property
+    def layers(self) -> int:
+        return len(self.windows)
+
+    def size(self, axis: str) -> int:
+        """The length of an axis that a `Role` names."""
+        queries, keys = self.heads * self.depth, self.kv_heads * self.depth
+        return {
+            "width": self.width,
+            "depth": self.depth,
+            "queries": queries,
+            "keys": keys,
+            "qkv": queries + 2 * keys,
+            "mlp": self.mlp_width,
+            "vocabulary": self.vocabulary,
+            "positions": self.context,
+        }[axis]
+
+
+class Gguf(NamedTuple):
+    """How llama.cpp holds an architecture.
+
+    Attributes:
+        name: Its `general.architecture`.
+        keys: Each key of the metadata, with the field of config.json that it stands for.
+        activation: The one that llama.cpp computes, as a value of `ACTIVATIONS`.
+        paired: Whether the features that RoPE turns together are neighbours in q and k.
+        norms_plus_one: Whether a norm's weight includes the 1 that the model adds.
+    """
+
+    name: str
+    keys: Mapping[str, str]
+    activation: str
+    paired: bool = False
+    norms_plus_one: bool = False
+
+
+class Family(NamedTuple):
+    """The description of an architecture. All names are transformers'.
+
+    Attributes:
+        model_type: As in config.json, and so is `class_name`, under `architectures`.
+        read: Reads config.json. None if jquant only renames the tensors of its GGUF files.
+        body: The module that holds all but the head.
+        blocks: The list of blocks, in the body.
+        ends: The body's other layers, by their role in `roles.ROLES`.
+        block: A block's layers, by role. A checkpoint has them in this order.
+        norm: Of the residual stream: `"rms"`, or `"layer"` for a LayerNorm.
+        conv1d: Whether a block's matrices are stored [in, out].
+        biased: Whether every matrix of a block, and every norm, has a bias.
+        fused: Layers of a block that a checkpoint may hold instead of several roles, end to end.
+        buffers: How the names end of tensors that older checkpoints hold, and no layer reads.
+    """
+
+    model_type: str
+    class_name: str
+    read: Callable[[Options], Architecture] | None
+    body: str
+    blocks: str
+    ends: Mapping[str, str]
+    block: Mapping[str, str]
+    gguf: Gguf
+    norm: Literal["rms", "layer"] = "rms"
+    conv1d: bool = False
+    biased: bool = False
+    fused: Mapping[str, tuple[str, ...]] = {}
+    buffers: tuple[str, ...] = ()
+
+    def has(self, role: str) -> bool:
+        return role == "output" or role in self.ends or role in self.block
+
+    def path(self, role: str) -> tuple[str, ...]:
+        """The modules that lead to a role's layer, from its block, or else from its parent."""
+        return tuple({"output": HEAD, **self.ends, **self.block}[role].split("."))
+
+    def layer(self, role: str, block: int | str | None = None) -> str:
+        """The full name of a role's layer."""
+        if role in self.block:
+            return f"{self.body}.{self.blocks}.{block}.{self.block[role]}"
+        return HEAD if role == "output" else f"{self.body}.{self.ends[role]}"
+
+    def role_of(self, modules: tuple[str, ...]) -> str:
+        """Of the layer that these modules lead to, from its block or from further out."""
+        paths = {role: self.path(role) for role in (*self.block, *self.ends, "output")}
+        return next(role for role, path in paths.items() if modules[-len(path) :] == path)

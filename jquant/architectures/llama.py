@@ -1,0 +1,108 @@
+"""Llama, from which most other descriptions start."""
+
+from typing import Any
+
+from jquant.architectures.description import ACTIVATIONS, Architecture, Family, Gguf
+from jquant.architectures.rope import read_rope
+from jquant.utils import limits
+from jquant.utils.options import Options
+
+QKV = frozenset(["q_proj", "k_proj", "v_proj"])
+ATTENTION = QKV | {"o_proj"}
+MLP = frozenset(["gate_proj", "up_proj", "down_proj"])
+
+
+def read(
+    options: Options, context: int = 2048, depth: int | None = None, kv_heads: int | None = None
+) -> Architecture:
+    """The arguments are what transformers' class takes for a field that the config lacks."""
+    width, heads = options.size("hidden_size"), options.size("num_attention_heads")
+    layers = options.size("num_hidden_layers", most=limits.LAYERS)
+    depth = options.size("head_dim", depth or max(width // heads, 1))
+    if depth % 2 or not 4 <= depth <= limits.HEAD_DIM:
+        raise ValueError(
+            f"a head has {depth} features (head_dim), but RoPE needs an even number from 4 to "
+            f"{limits.HEAD_DIM}."
+        )
+    context = options.size("max_position_embeddings", context)
+    rope = read_rope(options, depth, context)
+    # A field that is there, but null, means one for each head.
+    kv_heads = None if "num_key_value_heads" in options.fields else kv_heads
+    switches = {"attention_bias": ATTENTION, "mlp_bias": MLP}
+    return Architecture(
+        family=options.get("model_type"),
+        vocabulary=options.size("vocab_size"),
+        width=width,
+        mlp_width=options.size("intermediate_size"),
+        heads=heads,
+        kv_heads=options.size("num_key_value_heads", kv_heads or heads),
+        depth=depth,
+        context=min(max(context, rope.reach), 2**31 - 1),
+        epsilon=options.number("rms_norm_eps", 1e-6),
+        activation=options.choice("hidden_act", ACTIVATIONS, "silu"),
+        tied=options.flag("tie_word_embeddings", False),
+        windows=(None,) * layers,
+        score_scales=(depth**-0.5,) * layers,
+        rope=rope,
+        biased=frozenset().union(*(v for k, v in switches.items() if options.flag(k, False))),
+    )
+
+
+def read_window(options: Options) -> int | None:
+    """For the relatives that slide one. Null turns it off."""
+    window = options.size("sliding_window", 4096)
+    return None if options.fields.get("sliding_window", window) is None else window
+
+
+LLAMA = Family(
+    "llama",
+    "LlamaForCausalLM",
+    read,
+    body="model",
+    blocks="layers",
+    ends={"token_embd": "embed_tokens", "output_norm": "norm"},
+    block={
+        "attn_q": "self_attn.q_proj",
+        "attn_k": "self_attn.k_proj",
+        "attn_v": "self_attn.v_proj",
+        "attn_output": "self_attn.o_proj",
+        "ffn_gate": "mlp.gate_proj",
+        "ffn_up": "mlp.up_proj",
+        "ffn_down": "mlp.down_proj",
+        "attn_norm": "input_layernorm",
+        "ffn_norm": "post_attention_layernorm",
+        "attn_q_norm": "self_attn.q_norm",
+        "attn_k_norm": "self_attn.k_norm",
+    },
+    fused={
+        "self_attn.qkv_proj": ("attn_q", "attn_k", "attn_v"),
+        "mlp.gate_up_proj": ("ffn_gate", "ffn_up"),
+    },
+    buffers=("rotary_emb.inv_freq",),
+    gguf=Gguf(
+        "llama",
+        keys={
+            "block_count": "num_hidden_layers",
+            "context_length": "max_position_embeddings",
+            "embedding_length": "hidden_size",
+            "feed_forward_length": "intermediate_size",
+            "attention.head_count": "num_attention_heads",
+            "attention.head_count_kv": "num_key_value_heads",
+            "attention.key_length": "head_dim",
+            "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+            "rope.freq_base": "rope_theta",
+            "vocab_size": "vocab_size",
+        },
+        activation="silu",
+        paired=True,
+    ),
+)
+
+
+def relative(model_type: str, class_name: str, **changes: Any) -> Family:
+    """Llama's description, with changes. In GGUF it has its own name, and unpaired rows."""
+    gguf = LLAMA.gguf._replace(name=model_type, paired=False)
+    fields: dict[str, Any] = dict(
+        model_type=model_type, class_name=class_name, read=None, gguf=gguf
+    )
+    return LLAMA._replace(**fields | changes)

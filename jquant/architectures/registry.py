@@ -1,0 +1,54 @@
+"""Every description, and the way from a config.json to its own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jquant.architectures import gemma, gpt2, llama, mistral, phi3, qwen
+from jquant.architectures.description import Architecture, Family
+from jquant.utils.options import Options
+
+_ALL = llama.LLAMA, mistral.MISTRAL, *qwen.FAMILIES, gpt2.GPT2, phi3.PHI3, *gemma.FAMILIES
+FAMILIES = {family.model_type: family for family in _ALL}
+# Where several share a name in GGUF, a file of that name is the first of them.
+GGUF_FAMILIES = {family.gguf.name: family for family in reversed(_ALL)}
+
+# Bookkeeping, training and generation settings that real configs carry.
+_HARMLESS = """
+    _* *_token_id *_token_ids *dropout *_pdrop summary_* output_* unsloth* transformers* *dtype
+    *_penalty *ngram_size num_beam* top_k top_p typical_p temperature do_sample *_length *_tokens
+    early_stopping num_return_sequences remove_invalid_values bad_words_ids return_dict*
+    initializer_range use_cache pretraining_tp quantization_config id2label label2id problem_type
+    task_specific_params chunk_size_feed_forward tokenizer_class is_llama_config n_ctx n_special
+    reorder_and_upcast_attn gradient_checkpointing torchscript use_bfloat16 tf_legacy_loss
+    is_decoder tie_encoder_decoder attn_implementation use_flash_attn model_name name_or_path
+    predict_special_tokens num_labels auto_map *_token_index *_cache cache_implementation
+    organization license *_version version *_commit_hash finetuning_task prefix max_seq_len
+    *_max_len *_loss_coef *_init_* init_* pad_vocab_size_* make_vocab_size_* flash_attn* *_fused_*
+    fused_* *_checkpointing task_hashes return_legacy_* exponential_decay_* *_tp_plan *_pp_plan
+""".split()  # noqa: SIM905
+
+
+def family_of(model: Architecture) -> Family:
+    return FAMILIES[model.family]
+
+
+def read_architecture(config: Mapping[str, Any]) -> Architecture:
+    """Raises if the config asks for anything that the model would not do."""
+    options = Options(config)
+    readers = {name: family.read for name, family in FAMILIES.items() if family.read}
+    read = readers[options.choice("model_type", readers)]
+    for name in options.listed("architectures"):
+        if not str(name).endswith(("ForCausalLM", "LMHeadModel")):
+            raise ValueError(f"the architecture {name!r} is not a causal language model.")
+    for name in "is_encoder_decoder", "add_cross_attention", "rope_interleaved", "use_mrope":
+        options.fixed(name, False)
+    options.fixed("is_causal", True)
+    options.fixed("pruned_heads", {})
+    architecture = read(options)
+    options.refuse_unknown(_HARMLESS)
+    if architecture.heads % architecture.kv_heads:
+        raise ValueError(
+            f"num_key_value_heads={architecture.kv_heads} does not divide "
+            f"num_attention_heads={architecture.heads}."
+        )
+    return architecture

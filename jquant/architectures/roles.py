@@ -1,0 +1,42 @@
+"""The jobs that a layer can have in a transformer, under the names that GGUF gives them.
+
+A description says only what its architecture calls each role. The layer's shape, its split on a
+mesh, the norm that feeds it and its name in a GGUF file all follow from the role.
+"""
+
+from typing import Literal, NamedTuple
+
+
+class Role(NamedTuple):
+    """What a layer does.
+
+    Attributes:
+        axes: What each axis of its weight counts; see `Architecture.size`. A linear layer's are
+            [outputs, inputs]. A mesh splits any of them but `"width"` and `"depth"`.
+        norm: The role whose result is this layer's input, if that is a norm.
+    """
+
+    kind: Literal["linear", "embedding", "norm"]
+    axes: tuple[str, ...]
+    norm: str | None = None
+
+
+ROLES = {
+    "token_embd": Role("embedding", ("vocabulary", "width")),
+    "position_embd": Role("embedding", ("positions", "width")),
+    "attn_norm": Role("norm", ("width",)),
+    "attn_q": Role("linear", ("queries", "width"), "attn_norm"),
+    "attn_k": Role("linear", ("keys", "width"), "attn_norm"),
+    "attn_v": Role("linear", ("keys", "width"), "attn_norm"),
+    # Three equal parts. Where they differ, a description lists the tensor under `fused`.
+    "attn_qkv": Role("linear", ("qkv", "width"), "attn_norm"),
+    "attn_q_norm": Role("norm", ("depth",)),
+    "attn_k_norm": Role("norm", ("depth",)),
+    "attn_output": Role("linear", ("width", "queries")),
+    "ffn_norm": Role("norm", ("width",)),
+    "ffn_gate": Role("linear", ("mlp", "width"), "ffn_norm"),
+    "ffn_up": Role("linear", ("mlp", "width"), "ffn_norm"),
+    "ffn_down": Role("linear", ("width", "mlp")),
+    "output_norm": Role("norm", ("width",)),
+    "output": Role("linear", ("vocabulary", "width"), "output_norm"),
+}

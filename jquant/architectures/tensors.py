@@ -1,0 +1,93 @@
+"""A model's tensors, as they follow from its description."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from jquant.architectures.description import HEAD, Architecture
+from jquant.architectures.registry import FAMILIES, family_of
+from jquant.architectures.roles import ROLES
+
+# The kinds of tensor that can be packed, each with the kind of layer that a config's rule sees.
+KINDS = {"linear": "linear", "conv1d": "linear", "embedding": "embedding"}
+
+
+class TensorInfo(NamedTuple):
+    """A tensor that a model needs.
+
+    Attributes:
+        name: As in transformers' `state_dict`; so is `shape`.
+        kind: `"linear"` ([out, in]), `"conv1d"` ([in, out]), `"embedding"`, `"scale"` or `"bias"`.
+        role: Of its layer; a key of `ROLES`.
+        block: The number of the block that holds it, if one does.
+    """
+
+    name: str
+    kind: str
+    shape: tuple[int, ...]
+    role: str
+    block: int | None
+
+    @property
+    def layer(self) -> str:
+        return self.name.rpartition(".")[0]
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """Its place among Flax's parameters, where `layers.0` is the one key `layers_0`."""
+        modules = re.sub(r"\.(\d+)(?=\.)", r"_\1", self.layer).split(".")
+        return *modules, "kernel" if KINDS.get(self.kind) == "linear" else self.kind
+
+
+def tensor_infos(model: Architecture) -> list[TensorInfo]:
+    """In the order in which a checkpoint of ours holds them."""
+    family = family_of(model)
+    tables = [role for role in family.ends if ROLES[role].kind == "embedding"]
+    block = [role for role in family.block if model.qk_norm or ROLES[role].axes != ("depth",)]
+    layers = [
+        *((role, None) for role in tables),
+        *((role, number) for number in range(model.layers) for role in block),
+        *((role, None) for role in family.ends if role not in tables),
+        *([] if model.tied else [("output", None)]),
+    ]
+    return [info for role, number in layers for info in _layer_infos(model, role, number)]
+
+
+def block_keys(model: Architecture) -> list[str]:
+    """The key of each block among the body's parameters."""
+    return [f"{family_of(model).blocks}_{number}" for number in range(model.layers)]
+
+
+def table_name(model: Architecture) -> str:
+    return family_of(model).layer("token_embd")
+
+
+def head_name(model: Architecture) -> str:
+    """The layer whose weight gives the logits."""
+    return table_name(model) if model.tied else HEAD
+
+
+def ties_of(model: Architecture) -> dict[str, str]:
+    """Each layer that has no weight of its own, with the layer whose weight it uses."""
+    return {HEAD: table_name(model)} if model.tied else {}
+
+
+def is_conv1d(config: Mapping[str, Any], name: str) -> bool:
+    """Whether the float model holds a tensor as [in, out]. Quantizers store all as [out, in]."""
+    family = FAMILIES.get(str(config.get("model_type")))
+    if family is None or not family.conv1d:
+        return False
+    matrices = (family.path(role)[-1] for role in family.block if ROLES[role].kind == "linear")
+    return name.endswith(tuple(f"{layer}.weight" for layer in matrices))
+
+
+def _layer_infos(model: Architecture, role: str, block: int | None) -> Iterator[TensorInfo]:
+    family, (kind, axes, _) = family_of(model), ROLES[role]
+    layer, shape = family.layer(role, block), tuple(map(model.size, axes))
+    if kind == "linear" and family.conv1d and block is not None:
+        yield TensorInfo(f"{layer}.weight", "conv1d", shape[::-1], role, block)
+    else:
+        yield TensorInfo(f"{layer}.weight", "scale" if kind == "norm" else kind, shape, role, block)
+    always = family.biased and (kind == "norm" or block is not None)
+    if always or family.path(role)[-1] in model.biased:
+        yield TensorInfo(f"{layer}.bias", "bias", shape[:1], role, block)

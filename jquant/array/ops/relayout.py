@@ -1,0 +1,29 @@
+"""`relayout`."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from jquant.array.quant_array import check, is_packed, with_spec
+from jquant.formats.layout import LAYOUTS
+
+_FASTEST = "panels"  # The kernels of the CPU and of the GPU read the same one.
+
+
+def relayout(tree: Any) -> Any:
+    """The tree, with the codes of each packed weight in the order that the kernels read.
+
+    Values never change. `quantize` and `load` give that order already, on every platform, so
+    their weights are returned as they are, with no copy.
+    """
+    return jax.tree.map(_relayout, tree, is_leaf=is_packed)
+
+
+def _relayout(q: Any) -> Any:
+    if not is_packed(q) or q.spec.layout == _FASTEST:
+        return q
+    check(q)
+    codes = LAYOUTS[q.spec.layout].unpack(q.codes, q.scheme.bits)
+    words = LAYOUTS[_FASTEST].pack(codes, q.scheme.bits)
+    return with_spec(dataclasses.replace(q, codes=words), layout=_FASTEST)

@@ -1,0 +1,1 @@
+"""One packed weight on a mesh of devices."""

@@ -1,0 +1,1 @@
+"""Reads GGUF, the file format of llama.cpp."""

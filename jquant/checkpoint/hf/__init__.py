@@ -1,0 +1,1 @@
+"""Reads quantized Hugging Face folders: a module for each `quant_method`."""

@@ -1,0 +1,164 @@
+"""Finds the quantized layers among a folder's tensors, and names them as the float model does."""
+
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jquant.checkpoint.hf.awq import Awq
+from jquant.checkpoint.hf.bitsandbytes import BitsAndBytes
+from jquant.checkpoint.hf.compressed import CompressedTensors
+from jquant.checkpoint.hf.floats import Fp8, Mxfp4
+from jquant.checkpoint.hf.gptq import Gptq
+from jquant.checkpoint.hf.layer import DISAGREE, Layer, Method, not_read
+from jquant.checkpoint.safetensors_files import Entry
+from jquant.formats.plain import PlainTensor, Readers
+from jquant.utils.textfiles import read_json
+
+# AutoGPTQ's own names for a model's weights and settings.
+GPTQ_WEIGHTS, GPTQ_SETTINGS = "gptq_model*.safetensors", "quantize_config.json"
+
+_METHODS: dict[str, type[Method]] = {
+    "awq": Awq,
+    "bitsandbytes": BitsAndBytes,
+    "compressed-tensors": CompressedTensors,
+    "fp8": Fp8,
+    "gptq": Gptq,
+    "mxfp4": Mxfp4,
+}
+_TELLTALES = (
+    ".qweight",
+    ".weight_packed",
+    ".weight_scale",
+    ".weight_scale_inv",
+    ".SCB",
+    ".weight.absmax",
+    "_proj_blocks",
+)
+
+
+def weights_in(path: Path) -> Path:
+    """The file in a folder that has AutoGPTQ's name; or else `path` itself."""
+    files = [] if any(path.glob("model.safetensors*")) else list(path.glob(GPTQ_WEIGHTS))
+    return files[0] if len(files) == 1 else path
+
+
+def with_gptq_settings(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Older GPTQ folders keep their settings, or some of them, in a file of their own."""
+    fields = config.get("quantization_config") or {"quant_method": "gptq"}
+    if not (isinstance(fields, dict) and (folder / GPTQ_SETTINGS).exists()):
+        return config
+    if method_name(fields) != "gptq":
+        return config
+    return config | {"quantization_config": read_json(folder / GPTQ_SETTINGS) | fields}
+
+
+def method_for(fields: object) -> Method:
+    """The reader for a `quantization_config`. Raises if there is none."""
+    if not isinstance(fields, dict):
+        raise ValueError(f"quantization_config must be an object, not {fields!r:.80}.")
+    name = method_name(fields)
+    if name not in _METHODS:
+        raise not_read(f"the quant_method {name!r}, only {', '.join(_METHODS)} and its own")
+    return _METHODS[name](fields)
+
+
+def method_name(fields: Mapping[str, Any]) -> str:
+    # Early versions of transformers knew one method, and did not name it.
+    implied = "bitsandbytes" if {"load_in_4bit", "load_in_8bit"} & fields.keys() else None
+    return str(fields.get("quant_method", implied)).lower()
+
+
+def import_tensors(
+    config: Mapping[str, Any], entries: Mapping[str, Entry]
+) -> tuple[Readers, dict[str, dict[str, Any]]]:
+    """How to read each tensor; and, by layer, how the file asks for activations to be rounded."""
+    method, rest = method_for(config["quantization_config"]), dict(entries)
+    layers = _take_layers(method, rest)
+    activations = _take_activations(method, layers, rest)
+    check_unquantized(rest)
+    _check_float(rest)
+    if not layers and not activations:
+        raise ValueError(
+            f"config.json has a quantization_config, but no tensor is quantized. {DISAGREE}"
+        )
+    if isinstance(method, Gptq):
+        _drop_filler_biases(config, layers, rest)
+    readers: dict[str, Callable[[], Any]] = {name: entry.read for name, entry in rest.items()}
+    for layer in layers:
+        readers[layer.name + method.WEIGHT] = functools.partial(_read, method, layer)
+    return dict(sorted(readers.items())), activations
+
+
+def check_unquantized(entries: Mapping[str, Entry]) -> None:
+    """Refuses the parts of quantized layers that no config accounts for."""
+    for name in entries:
+        if name.endswith(_TELLTALES):
+            raise ValueError(
+                f"{name!r} is part of a quantized layer, but config.json has no "
+                f"quantization_config that describes it. {DISAGREE}"
+            )
+
+
+def _check_float(entries: Mapping[str, Entry]) -> None:
+    for name, entry in entries.items():
+        if (
+            len(entry.shape) > 1
+            and entry.dtype.itemsize == 1
+            and entry.dtype != np.bool_
+            and not name.endswith("bias")
+        ):
+            raise ValueError(
+                f"{name!r} holds {entry.dtype} codes, but their scale is missing, so the "
+                "checkpoint is incomplete."
+            )
+
+
+def _read(method: Method, layer: Layer) -> PlainTensor:
+    tensor = method.read(layer)
+    layer.check_all_used()
+    return tensor
+
+
+def _take_layers(method: Method, entries: dict[str, Entry]) -> list[Layer]:
+    """Writers' lists of skipped layers differ, so a layer is quantized if its tensors say so."""
+    names = {
+        name.removesuffix(mark) for name in entries for mark in method.MARKS if name.endswith(mark)
+    }
+    suffixes = method.MARKS + method.PARTS
+    return [
+        Layer(name, {s: entries.pop(name + s) for s in suffixes if name + s in entries})
+        for name in sorted(names)
+    ]
+
+
+def _take_activations(
+    method: Method, layers: list[Layer], entries: dict[str, Entry]
+) -> dict[str, dict[str, Any]]:
+    asked = {layer.name: method.activations(layer.name) for layer in layers}
+    asked["kv_cache"] = method.cache()
+    found: dict[str, dict[str, Any]] = {
+        name: {"rounding": how} for name, how in asked.items() if how
+    }
+    for name in [name for name in entries if name.endswith(method.STATIC_SCALES)]:
+        layer, _, part = name.rpartition(".")
+        found.setdefault(layer, {})[part] = entries.pop(name).read().astype(float).ravel().tolist()
+    return found
+
+
+def _drop_filler_biases(
+    config: Mapping[str, Any], layers: list[Layer], entries: dict[str, Entry]
+) -> None:
+    """AutoGPTQ writes a bias of zeros for each layer that has none."""
+    for name in (f"{layer.name}.bias" for layer in layers if not _has_bias(config, layer.name)):
+        if name in entries and not entries[name].read().any():
+            del entries[name]
+
+
+def _has_bias(config: Mapping[str, Any], layer: str) -> bool:
+    if config.get("model_type") == "qwen2":
+        return layer.endswith(("q_proj", "k_proj", "v_proj"))
+    switch = "mlp_bias" if ".mlp." in layer else "attention_bias"
+    return config.get("model_type") == "gpt2" or bool(config.get(switch))

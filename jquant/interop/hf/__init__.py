@@ -1,1 +1,0 @@
-"""Quantized Hugging Face folders: a module for each `quant_method`. NumPy only."""

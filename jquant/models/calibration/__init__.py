@@ -1,0 +1,1 @@
+"""Calibrates a language model on text."""

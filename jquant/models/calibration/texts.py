@@ -1,0 +1,85 @@
+"""Windows of token ids: cut from text, or written by the model itself."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jquant.models.generation.tokenizer import Tokenizer
+from jquant.models.language_model import LanguageModel, checked_ids
+from jquant.utils.textfiles import read_text
+
+# A file, a list of texts, or token ids [windows, length].
+Corpus = str | os.PathLike[str] | Sequence[str] | np.ndarray
+
+WINDOW = 512
+_FEWEST_TOKENS = 16
+_SEQUENCES_AT_ONCE = 16
+
+
+def is_text(corpus: object) -> bool:
+    strings = isinstance(corpus, Sequence) and all(isinstance(each, str) for each in corpus)
+    return strings or isinstance(corpus, os.PathLike)
+
+
+def checked_windows(corpus: Any, vocabulary: int, context: int) -> np.ndarray:
+    try:
+        ids = np.asarray(corpus)
+    except ValueError:
+        ids = np.array(None)
+    if ids.ndim != 2 or ids.dtype.kind not in "iu" or not ids.size or ids.shape[1] > context:
+        raise ValueError(
+            f"Cannot calibrate on {corpus!r:.80}. Give 'self', a text file, a list of strings, or "
+            f"token ids [windows, length], with a length of up to {context}."
+        )
+    return checked_ids(ids, vocabulary)
+
+
+def tokens_of(corpus: Corpus, text: Tokenizer) -> np.ndarray:
+    """The whole text as ids, with no special tokens added."""
+    if isinstance(corpus, str | os.PathLike):
+        if not os.path.isfile(corpus):
+            raise FileNotFoundError(
+                f"There is no text file {os.fspath(corpus)!r:.80}. In Python, text itself goes in "
+                "a list."
+            )
+        source, parts = os.fspath(corpus), [read_text(Path(corpus))]
+    else:
+        source, parts = "The text", list(corpus)
+    if "\0" in (joined := "\n\n".join(parts)):
+        raise ValueError(f"{source} holds a NUL, so it is not text. Give plain text, in UTF-8.")
+    ids = text.tokens(joined) if joined.strip() else []
+    if len(ids) < _FEWEST_TOKENS:
+        raise ValueError(f"{source} has only {len(ids)} tokens. Give some pages of text.")
+    return np.array(ids, np.int32)
+
+
+def windows_of(ids: np.ndarray, length: int) -> np.ndarray:
+    """All the whole windows, or else one that is shorter."""
+    length = min(length, len(ids))
+    return ids[: len(ids) // length * length].reshape(-1, length)
+
+
+def spread(windows: np.ndarray, count: int) -> np.ndarray:
+    """Up to `count` of the windows, evenly from the first to the last."""
+    if windows.size < 8 * WINDOW:
+        warnings.warn(
+            f"The calibration text gives only {windows.size} tokens; up to {count * WINDOW} would "
+            "be used. Add text, or let the model write its own with 'self'.",
+            stacklevel=2,
+        )
+    return windows[np.linspace(0, len(windows) - 1, min(count, len(windows))).astype(int)]
+
+
+def written_by(lm: LanguageModel, count: int, length: int, vocabulary: int) -> np.ndarray:
+    """Samples of the model's own distribution, each led to some subject by a random first token."""
+    firsts = np.random.default_rng(0).integers(vocabulary, size=(count, 1), dtype=np.int32)
+    groups = np.split(firsts, range(_SEQUENCES_AT_ONCE, count, _SEQUENCES_AT_ONCE))
+    rest = [
+        lm.generate_ids(group, length - 1, temperature=1.0, seed=seed)
+        for seed, group in enumerate(groups)
+    ]
+    return np.hstack([firsts, np.vstack(rest)])

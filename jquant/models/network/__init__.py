@@ -1,0 +1,1 @@
+"""The Flax modules of a language model, and its KV cache."""

@@ -1,0 +1,1 @@
+"""Where a model's weights lie: on huge pages, on a mesh, or offloaded."""

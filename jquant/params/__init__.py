@@ -1,0 +1,1 @@
+"""`save`, `load`, `shard` and `summary`, for a whole tree of parameters."""

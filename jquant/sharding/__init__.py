@@ -1,1 +1,0 @@
-"""Packed weights over a mesh of devices."""

@@ -1,0 +1,1 @@
+"""What makes a model that was written for floats run packed, in any framework."""

@@ -1,0 +1,1 @@
+"""Checks on input, messages, and what the system offers. No JAX."""

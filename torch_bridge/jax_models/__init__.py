@@ -1,0 +1,1 @@
+"""Whole models between torch and JAX."""

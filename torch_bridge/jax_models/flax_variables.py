@@ -1,0 +1,217 @@
+"""A whole model's parameters, between torch and Flax."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import torch
+from flax import traverse_util
+from torch import Tensor, nn
+
+from jquant.array import trees
+from jquant.utils.errors import naming, suggest
+from torch_bridge import conversion as conversion
+from torch_bridge.conversion import Model
+from torch_bridge.holder import Holder, check_fit
+from torch_bridge.jax_arrays import to_jax, to_torch
+from torch_bridge.jax_models.flax_names import Rename, Slot, linen_keys, slots_of, unstacked, words
+from torch_bridge.model import Model
+from torch_bridge.tensor import QuantTensor
+
+_COLLECTIONS = ("params", "batch_stats", "buffers")
+
+
+class Place(NamedTuple):
+    """Where a slot was found: among the leaves, and within a stack if that leaf is one."""
+
+    slot: Slot
+    leaf: int
+    member: int | None
+
+
+def to_flax(
+    module: nn.Module, *, rename: Rename = None, scanned: Collection[str] = (), like: Any = None
+) -> Any:
+    """A torch model's tensors, packed or float, as linen variables. Floats are copied.
+
+    A tied tensor appears once, under its embedding's name.
+
+    Args:
+        rename: A dict of dotted words to replace in each name, such as `{"fc1": "Dense_0"}`, or
+            a function from name to name. Leaves have Flax's names by then, as in `fc1.kernel`.
+        scanned: The lists of layers to stack as `nn.scan` does, by their names after renaming.
+        like: Variables, real or abstract, or an NNX model. The result is a new one of its kind,
+            stacked where it is, and every tensor that is missing or extra is an error.
+    """
+    groups = slots_of(module, rename)
+    if like is None:
+        return _nested([group[0] for group in groups], scanned)
+    if scanned:
+        raise ValueError("Give `scanned` or `like`, not both: `like` shows what is stacked.")
+    leaves, structure = trees.flatten(trees.as_tree(like))
+    members: dict[int, dict[int | None, Slot]] = defaultdict(dict)
+    for places in _match(groups, leaves):
+        for place in places:
+            members[place.leaf][place.member] = place.slot
+    values = (_value(members[i]) if i in members else leaf for i, (_, leaf) in enumerate(leaves))
+    tree = structure.unflatten(values)
+    return trees.map_state(lambda _: tree, like) if trees.is_nnx(like) else tree
+
+
+def from_flax(variables: Any, module: Model, *, rename: Rename = None) -> Model:
+    """Loads linen variables or parameters, or an NNX model or state, in place. Returns `module`.
+
+    A packed weight makes its layer a packed one, and a float weight is quantized if its layer is.
+    Scanned stacks are found by their shapes. Every tensor that is missing or extra is an error.
+
+    Args:
+        rename: The same as for `to_flax`: from torch's names to Flax's.
+    """
+    leaves, _ = trees.flatten(trees.as_tree(variables))
+    groups = slots_of(module, rename)
+    values = [_read(places, leaves) for places in _match(groups, leaves)]
+    for group, value in zip(groups, values, strict=True):
+        _write(group, value)
+    conversion.convert(module, {})
+    return module
+
+
+def _nested(slots: list[Slot], scanned: Collection[str]) -> dict[str, Any]:
+    scanned = {scanned} if isinstance(scanned, str) else set(scanned)
+    lists = {before for slot in slots for before, _, _ in unstacked(slot.name)}
+    for name in scanned - lists:
+        raise ValueError(f"The model has no list of layers {name!r}.{suggest(name, lists)}")
+    members: dict[tuple[str, ...], dict[int | None, Slot]] = defaultdict(dict)
+    for slot in slots:
+        stacks = ((name, i) for before, name, i in unstacked(slot.name) if before in scanned)
+        name, index = next(stacks, (slot.name, None))
+        if (
+            other := members[slot.collection, *linen_keys(name)].setdefault(index, slot)
+        ) is not slot:
+            raise ValueError(f"{other.key} and {slot.key} are both {name}. Rename one.")
+    return traverse_util.unflatten_dict({keys: _value(group) for keys, group in members.items()})
+
+
+def _value(members: Mapping[int | None, Slot]) -> Any:
+    """One slot's array, or the stack of several."""
+    arrays = {index: _array(slot) for index, slot in members.items()}
+    if None in arrays:
+        return arrays[None]
+    kinds = {(jax.tree.structure(array), array.shape) for array in arrays.values()}
+    if len(kinds) > 1 or set(arrays) != set(range(len(arrays))):
+        raise ValueError(
+            f"Cannot stack {', '.join(slot.key for slot in members.values())}: every layer of a "
+            "scanned list must have this tensor, with one shape and one scheme."
+        )
+    return jax.tree.map(lambda *parts: jnp.stack(parts), *map(arrays.get, range(len(arrays))))
+
+
+def _array(slot: Slot) -> Any:
+    with naming(slot.key), torch.no_grad():
+        return to_jax(slot.to_flax().clone(memory_format=torch.contiguous_format))
+
+
+def _match(groups: list[list[Slot]], leaves: list[tuple[trees.Keys, Any]]) -> list[list[Place]]:
+    """The places of each tensor's slots. Raises with every mismatch between the two sides."""
+    wanted = {i: keys for i, (keys, leaf) in enumerate(leaves) if _is_weight(keys, leaf)}
+    names = {words(_name(keys)): i for i, keys in wanted.items()}
+    shapes = {i: tuple(leaves[i][1].shape) for i in wanted}
+    matches = [[p for slot in group if (p := _find(slot, names, shapes))] for group in groups]
+    faults = [
+        f"{group[0].key} is missing from Flax, as {'/'.join(linen_keys(group[0].name))}"
+        for group, places in zip(groups, matches, strict=True)
+        if not places
+    ]
+    taken: dict[int, list[Place]] = defaultdict(list)
+    for place in (place for places in matches for place in places):
+        taken[place.leaf].append(place)
+    for i, keys in wanted.items():
+        faults += _faults("/".join(map(str, keys)), shapes[i], taken[i])
+    if faults:
+        raise ValueError(
+            "The two models differ. If only their names do, pass `rename`.\n  "
+            + "\n  ".join(faults)
+        )
+    return matches
+
+
+def _is_weight(keys: trees.Keys, leaf: Any) -> bool:
+    """Whether a leaf is the model's own, and not the state of a random generator or a cache."""
+    return hasattr(leaf, "shape") and "rngs" not in keys and keys[:1] != ("cache",)
+
+
+def _name(keys: trees.Keys) -> str:
+    return trees.dotted(keys[1:] if len(keys) > 1 and keys[0] in _COLLECTIONS else keys)
+
+
+def _find(slot: Slot, names: Mapping[str, int], shapes: Mapping[int, tuple]) -> Place | None:
+    for name, member in _spellings(slot.name):
+        leaf = names.get(words(name))
+        if leaf is not None and (member is None or len(shapes[leaf]) == len(slot.shape) + 1):
+            return Place(slot, leaf, member)
+    return None
+
+
+def _spellings(name: str) -> Iterator[tuple[str, int | None]]:
+    """The name; as a member of one of Flax's Sequentials; and as a member of a stack."""
+    yield name, None
+    for before, _, _ in unstacked(name):
+        yield f"{before}.layers{name.removeprefix(before)}", None
+    for _, stack, member in unstacked(name):
+        yield stack, member
+
+
+def _faults(name: str, shape: tuple[int, ...], places: list[Place]) -> Iterator[str]:
+    if not places:
+        yield f"{name} is extra in Flax: torch has no place for it"
+    elif len({place.member for place in places}) < len(places):
+        yield f"{name} is claimed by {' and '.join(place.slot.key for place in places)}"
+    for place in places:
+        stack = () if place.member is None else (len(places),)
+        if shape != (*stack, *place.slot.shape) or (place.member or 0) >= len(places):
+            yield f"{name} has shape {shape}, but {place.slot.key} needs {stack + place.slot.shape}"
+            return
+
+
+def _read(places: list[Place], leaves: list[tuple[trees.Keys, Any]]) -> Tensor:
+    """The value of a tensor, checked against everything that could refuse it."""
+    values = []
+    for slot, leaf, member in places:
+        array = leaves[leaf][1]
+        array = array if member is None else jax.tree.map(lambda p, i=member: p[i], array)
+        values.append(slot.from_flax(to_torch(array)))
+    slot, value = places[0].slot, values[0]
+    with naming(slot.key):
+        if not all(torch.equal(value, other) for other in values[1:]):
+            raise ValueError("it is tied in torch, but its copies in Flax differ. Untie it first.")
+        if not isinstance(value, QuantTensor):
+            return value
+        if isinstance(slot.module, Holder) and slot.tensor is slot.module.weight:
+            slot.module._check_weight(value.packed)
+        elif conversion.kind_of(slot.module) and slot.tensor is slot.module.weight:
+            check_fit(value.packed, tuple(slot.tensor.shape), conversion.is_transposed(slot.module))
+        else:
+            raise ValueError(
+                f"a {type(slot.module).__name__} cannot hold it packed. Dequantize it."
+            )
+    return value
+
+
+def _write(group: list[Slot], value: Tensor) -> None:
+    slot, layer = group[0], group[0].module
+    if isinstance(layer, Holder) and isinstance(slot.tensor, QuantTensor):
+        layer._load_weight(
+            value.packed if isinstance(value, QuantTensor) else layer._pack_weight(slot.key, value)
+        )
+    elif isinstance(value, QuantTensor) or slot.tensor.is_meta:
+        device = None if slot.tensor.is_meta else slot.tensor.device
+        value = value.to(device, slot.tensor.dtype, copy=True).contiguous()
+        if isinstance(slot.tensor, nn.Parameter):
+            learns = slot.tensor.requires_grad and not isinstance(value, QuantTensor)
+            value = nn.Parameter(value, learns)
+        for slot in group:
+            setattr(slot.module, slot.key.rpartition(".")[2], value)
+    else:
+        slot.tensor.detach().copy_(value)
