@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from jquant.array import trees
 from jquant.utils.errors import naming, suggest
-from torch_bridge import conversion as conversion
-from torch_bridge.conversion import Model
+from torch_bridge import conversion
 from torch_bridge.holder import Holder, check_fit
 from torch_bridge.jax_arrays import to_jax, to_torch
 from torch_bridge.jax_models.flax_names import Rename, Slot, linen_keys, slots_of, unstacked, words
