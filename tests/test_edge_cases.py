@@ -13,7 +13,7 @@ from flax import nnx
 import jquant
 import torch_bridge
 from jquant.checkpoint import safetensors_files
-from tests.interop.checkpoints.helpers import vector, write_folder
+from tests.foreign_checkpoints import vector, write_folder
 from tests.reference import normal, relative_error
 from tests.test_golden import GOLDEN
 from torch_bridge.arrays import from_numpy, to_numpy

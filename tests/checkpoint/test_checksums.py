@@ -7,7 +7,7 @@ import safetensors.numpy
 import jquant
 from jquant.checkpoint import safetensors_files
 from jquant.checkpoint.verify import verify
-from tests.interop.checkpoints.helpers import vector
+from tests.foreign_checkpoints import vector
 from tests.reference import normal, random_weight
 from tests.tiny_models import letter_tokenizer, save_tiny
 

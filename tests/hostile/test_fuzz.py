@@ -20,6 +20,7 @@ from jquant.config.assign import Layer, assign
 from jquant.formats.plain import PlainTensor
 from jquant.interop import deepspeed, paddle
 from jquant.models.generation.tokenizer import Tokenizer
+from tests.foreign_checkpoints import vector
 from tests.hostile.mutations import (
     ODD,
     fuzz,
@@ -28,7 +29,6 @@ from tests.hostile.mutations import (
     mutated_bytes,
     mutated_json,
 )
-from tests.interop.checkpoints.helpers import vector
 from tests.reference import normal
 
 GOLDEN = Path(__file__).parents[1] / "golden"

@@ -14,7 +14,7 @@ import pytest
 import jquant
 from jquant.config.assign import Layer, assign
 from jquant.utils import limits
-from tests.interop.checkpoints.helpers import write_folder
+from tests.foreign_checkpoints import write_folder
 
 CAPPED = """
 import resource, sys

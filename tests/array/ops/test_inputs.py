@@ -107,7 +107,7 @@ def test_fp8_is_e4m3():
 
 
 def test_paddles_rotated_codes():
-    file = Path(__file__).parents[1] / "vectors/paddle/qat_linear.safetensors"
+    file = Path(__file__).parents[2] / "vectors/paddle/qat_linear.safetensors"
     vectors, how = safetensors.numpy.load_file(file), Activations("int8", full_range=True)
     np.testing.assert_array_equal(rotated(np.eye(32), 32), vectors["hadamard32"])
     peaks = vectors["a8w8linear.had.x_scale_used"][:, None, None] * how.top

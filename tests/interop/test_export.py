@@ -13,9 +13,9 @@ from jquant.checkpoint.gguf.config import from_config
 from jquant.checkpoint.reader import Checkpoint
 from jquant.interop import compressed_tensors as compressed
 from jquant.interop.gguf.encode import encode
+from tests import foreign_checkpoints as foreign
 from tests import reference
-from tests.interop.checkpoints import helpers
-from tests.interop.checkpoints.helpers import IDS, exact_logits, run, tiny_model, vector
+from tests.foreign_checkpoints import IDS, exact_logits, run, tiny_model, vector
 
 gguf = pytest.importorskip("gguf")
 pytestmark = pytest.mark.filterwarnings("ignore:.*cannot load a packed embedding")
@@ -92,7 +92,7 @@ def test_gguf_refuses_scales_beyond_float16(factor):
 def test_compressed_tensors_multiplies_out_two_levels(tmp_path):
     tensor, value = random_tensor(reference.VARIANTS[3][0], **reference.VARIANTS[3][1])
     to_compressed(tensor, tmp_path)
-    np.testing.assert_array_equal(helpers.weight(tmp_path), value)
+    np.testing.assert_array_equal(foreign.weight(tmp_path), value)
 
 
 def transformers_logits(folder, **options):
@@ -100,7 +100,7 @@ def transformers_logits(folder, **options):
     auto = pytest.importorskip("transformers").AutoModelForCausalLM
     model, report = auto.from_pretrained(folder, output_loading_info=True, **options)
     assert not any(report.values())
-    return helpers.torch_logits(model)
+    return foreign.torch_logits(model)
 
 
 def rules(**schemes):
@@ -143,7 +143,7 @@ MODELS = [
 
 @pytest.mark.parametrize(("model_type", "changes"), MODELS)
 def test_float_gguf_gives_transformers_logits(model_type, changes, tmp_path, capsys):
-    expected = helpers.torch_logits(tiny_model(tmp_path / "float", model_type, **changes))
+    expected = foreign.torch_logits(tiny_model(tmp_path / "float", model_type, **changes))
     out = convert(capsys, tmp_path / "float", tmp_path / "m.gguf", "gguf")
     assert reference.relative_error(exact_logits(out), expected) < 1e-5
     # llama.cpp keeps keys and values in float16.
@@ -187,7 +187,7 @@ def test_nothing_is_overwritten(target, tmp_path, capsys):
 @pytest.mark.hub
 def test_q4_k_m_generates_from_the_file_alone(tmp_path, capsys):
     llama_cpp = pytest.importorskip("llama_cpp", reason=NO_LLAMA_CPP)
-    source, out = convert(capsys, helpers.SMOL, tmp_path / "f.gguf", "gguf"), tmp_path / "q.gguf"
+    source, out = convert(capsys, foreign.SMOL, tmp_path / "f.gguf", "gguf"), tmp_path / "q.gguf"
     options = llama_cpp.llama_model_quantize_default_params()
     options.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_K_M
     assert llama_cpp.llama_model_quantize(bytes(source), bytes(out), ctypes.byref(options)) == 0

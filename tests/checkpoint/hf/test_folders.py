@@ -10,9 +10,9 @@ from safetensors.numpy import save_file
 
 import jquant
 from jquant.checkpoint.reader import Checkpoint
+from tests import foreign_checkpoints as foreign
 from tests import reference
-from tests.interop.checkpoints import helpers
-from tests.interop.checkpoints.helpers import weight, write_folder
+from tests.foreign_checkpoints import weight, write_folder
 
 E4M3 = ml_dtypes.float8_e4m3fn
 
@@ -87,7 +87,7 @@ def test_gptq_overrides_shards_and_separate_settings(rng, tmp_path):
 
 @pytest.mark.parametrize("model_type", ["qwen2", "gpt2"])
 def test_whole_gptq_model_with_biases_and_a_tied_head(model_type, rng, tmp_path):
-    model = helpers.tiny_model(tmp_path, model_type, tie_word_embeddings=True)
+    model = foreign.tiny_model(tmp_path, model_type, tie_word_embeddings=True)
     tensors = {name: parameter.numpy() for name, parameter in model.named_parameters()}
     for name in [name for name in tensors if name.endswith(("proj.weight", "c_attn.weight"))]:
         layer, target = name.removesuffix(".weight"), tensors.pop(name)
@@ -96,7 +96,7 @@ def test_whole_gptq_model_with_biases_and_a_tied_head(model_type, rng, tmp_path)
         tensors = {f"{layer}.bias": np.zeros(len(target), np.float16)} | tensors | parts
     write_folder(tmp_path, tensors, gptq(bits=4, group_size=32), **model.config.to_diff_dict())
     np.testing.assert_allclose(
-        helpers.exact_logits(tmp_path), helpers.torch_logits(model), atol=2e-5
+        foreign.exact_logits(tmp_path), foreign.torch_logits(model), atol=2e-5
     )
 
 

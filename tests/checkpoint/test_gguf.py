@@ -9,8 +9,8 @@ from jquant.checkpoint.gguf import tokenizer
 from jquant.checkpoint.reader import Checkpoint
 from jquant.interop.gguf import vocabulary
 from jquant.models.generation.tokenizer import Tokenizer
+from tests import foreign_checkpoints as foreign
 from tests import reference
-from tests.interop.checkpoints import helpers
 
 gguf = pytest.importorskip("gguf")
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
@@ -82,10 +82,10 @@ YARN_KEYS = {
     ],
 )
 def test_split_model_gives_transformers_logits(model_type, changes, metadata, tmp_path):
-    model = helpers.tiny_model(tmp_path / "float", model_type, **changes)
+    model = foreign.tiny_model(tmp_path / "float", model_type, **changes)
     convert(model, tmp_path / "m.gguf", metadata, split_max_tensors=5)
     np.testing.assert_allclose(
-        helpers.exact_logits(tmp_path), helpers.torch_logits(model), atol=2e-5
+        foreign.exact_logits(tmp_path), foreign.torch_logits(model), atol=2e-5
     )
     next(tmp_path.glob("m-00002-*")).unlink()
     with pytest.raises(FileNotFoundError, match="m-00002"):
@@ -94,7 +94,7 @@ def test_split_model_gives_transformers_logits(model_type, changes, metadata, tm
 
 @pytest.mark.parametrize("model_type", ["gemma", "gemma2", "phi3"])
 def test_other_architectures_get_their_state_dict(model_type, tmp_path):
-    model = helpers.tiny_model(tmp_path / "float", model_type)
+    model = foreign.tiny_model(tmp_path / "float", model_type)
     tensors, expected = (
         Checkpoint(convert(model, tmp_path / "m.gguf")),
         dict(model.named_parameters()),
@@ -117,7 +117,7 @@ def test_unknown_architecture_keeps_its_names_and_stacks(tmp_path):
 
 @pytest.mark.parametrize("key", ["expert_count", "rope.dimension_count"])
 def test_metadata_that_would_change_the_logits_is_refused(key, tmp_path):
-    path = convert(helpers.tiny_model(tmp_path / "float"), tmp_path / "m.gguf", {key: 8})
+    path = convert(foreign.tiny_model(tmp_path / "float"), tmp_path / "m.gguf", {key: 8})
     with pytest.raises(ValueError, match=f"llama.{key}=8"):
         jquant.load_model(path)
 
@@ -144,7 +144,7 @@ def test_other_types_are_refused_by_name(name, tmp_path):
 )
 def test_damaged_file(damage, words, tmp_path):
     path = tmp_path / "m.gguf"
-    path.write_bytes(damage((helpers.vector("gguf-k-mixed") / "model.gguf").read_bytes()))
+    path.write_bytes(damage((foreign.vector("gguf-k-mixed") / "model.gguf").read_bytes()))
     with pytest.raises(OSError, match=rf"m\.gguf.*{words}"):
         Checkpoint(path)
 
@@ -181,7 +181,7 @@ def test_unknown_tokenizer_gives_way_to_one_beside_the_file(tmp_path):
 
 @pytest.fixture(scope="module")
 def smol_files():
-    return Checkpoint(hub.weights_path(helpers.SMOL)).files()
+    return Checkpoint(hub.weights_path(foreign.SMOL)).files()
 
 
 @pytest.mark.hub

@@ -10,8 +10,8 @@ from safetensors.numpy import load_file
 import jquant
 import torch_bridge
 from jquant.checkpoint.reader import Checkpoint
+from tests.foreign_checkpoints import altered, run, tiny_model, vector, write_folder
 from tests.inputs_reference import config_of
-from tests.interop.checkpoints.helpers import altered, run, tiny_model, vector, write_folder
 
 K_PROJ = "model.layers.0.self_attn.k_proj"
 STATIC = dict(num_bits=8, strategy="tensor", dynamic=False)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jquant.checkpoint import safetensors_files
-from tests.interop.checkpoints.helpers import altered, read_all, run, vector, write_folder
+from tests.foreign_checkpoints import altered, read_all, run, vector, write_folder
 
 GPTQ, AWQ, BNB, CT = "gptq-2bit-asym", "awq-gemm-g64", "bnb-nf4-dq", "ct-w4a16-asym"
 

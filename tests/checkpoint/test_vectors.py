@@ -16,7 +16,7 @@ from jquant.checkpoint.gguf.blocks import BLOCK_TYPES
 from jquant.checkpoint.reader import Checkpoint
 from jquant.interop.gguf.encode import encode
 from tests import reference
-from tests.interop.checkpoints.helpers import altered, run, vector
+from tests.foreign_checkpoints import altered, run, vector
 
 MODELS = """
     awq-gemm-g64 bnb-fp4 bnb-int8 bnb-nf4-dq ct-fp8-dynamic ct-mxfp4 ct-nvfp4 ct-w4a16

@@ -18,7 +18,7 @@ IDS = np.array([[5, 17, 3, 60, 41, 8, 22, 9, 33, 50, 12, 7]])
 
 
 def vector(name):
-    folders = [Path(__file__).parents[2] / "vectors", *filter(None, [os.getenv("JQUANT_VECTORS")])]
+    folders = [Path(__file__).with_name("vectors"), *filter(None, [os.getenv("JQUANT_VECTORS")])]
     for folder in folders:
         if (path := Path(folder) / "checkpoints" / name).exists():
             return path
