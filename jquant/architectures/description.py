@@ -28,7 +28,7 @@ class Architecture:
         context: The longest sequence.
         windows: For each layer, how many positions a token sees; None for all.
         score_scales: For each layer, what multiplies its attention scores.
-        biased: The layers that have a bias, by the last part of their names.
+        biased: The layers to which the config gives a bias, by the last part of their names.
     """
 
     family: str
@@ -97,7 +97,7 @@ class Family(NamedTuple):
         block: A block's layers, by role. A checkpoint has them in this order.
         norm: Of the residual stream: `"rms"`, or `"layer"` for a LayerNorm.
         conv1d: Whether a block's matrices are stored [in, out].
-        biased: Whether every matrix of a block, and every norm, has a bias.
+        biased: The roles that always have a bias.
         fused: Layers of a block that a checkpoint may hold instead of several roles, end to end.
         buffers: How the names end of tensors that older checkpoints hold, and no layer reads.
     """
@@ -112,7 +112,7 @@ class Family(NamedTuple):
     gguf: Gguf
     norm: Literal["rms", "layer"] = "rms"
     conv1d: bool = False
-    biased: bool = False
+    biased: tuple[str, ...] = ()
     fused: Mapping[str, tuple[str, ...]] = {}
     buffers: tuple[str, ...] = ()
 

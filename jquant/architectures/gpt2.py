@@ -29,6 +29,15 @@ def read(options: Options) -> Architecture:
     )
 
 
+_BLOCK = {
+    "attn_norm": "ln_1",
+    "attn_qkv": "attn.c_attn",
+    "attn_output": "attn.c_proj",
+    "ffn_norm": "ln_2",
+    "ffn_up": "mlp.c_fc",
+    "ffn_down": "mlp.c_proj",
+}
+
 GPT2 = Family(
     "gpt2",
     "GPT2LMHeadModel",
@@ -36,17 +45,10 @@ GPT2 = Family(
     body="transformer",
     blocks="h",
     ends={"token_embd": "wte", "position_embd": "wpe", "output_norm": "ln_f"},
-    block={
-        "attn_norm": "ln_1",
-        "attn_qkv": "attn.c_attn",
-        "attn_output": "attn.c_proj",
-        "ffn_norm": "ln_2",
-        "ffn_up": "mlp.c_fc",
-        "ffn_down": "mlp.c_proj",
-    },
+    block=_BLOCK,
     norm="layer",
     conv1d=True,
-    biased=True,
+    biased=(*_BLOCK, "output_norm"),
     buffers=("attn.bias", "attn.masked_bias"),
     gguf=Gguf(
         "gpt2",

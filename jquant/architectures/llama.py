@@ -7,8 +7,7 @@ from jquant.architectures.rope import read_rope
 from jquant.utils import limits
 from jquant.utils.options import Options
 
-QKV = frozenset(["q_proj", "k_proj", "v_proj"])
-ATTENTION = QKV | {"o_proj"}
+ATTENTION = frozenset(["q_proj", "k_proj", "v_proj", "o_proj"])
 MLP = frozenset(["gate_proj", "up_proj", "down_proj"])
 
 

@@ -9,7 +9,7 @@ from jquant.utils.options import Options
 
 def read_qwen2(options: Options) -> Architecture:
     model = llama.read(options, context=32768)
-    return dataclasses.replace(model, windows=_windows(options, model.layers), biased=llama.QKV)
+    return dataclasses.replace(model, windows=_windows(options, model.layers), biased=frozenset())
 
 
 def read_qwen3(options: Options) -> Architecture:
@@ -33,6 +33,8 @@ def _windows(options: Options, layers: int) -> tuple[int | None, ...]:
 
 
 FAMILIES = (
-    llama.relative("qwen2", "Qwen2ForCausalLM", read=read_qwen2),
+    llama.relative(
+        "qwen2", "Qwen2ForCausalLM", read=read_qwen2, biased=("attn_q", "attn_k", "attn_v")
+    ),
     llama.relative("qwen3", "Qwen3ForCausalLM", read=read_qwen3),
 )

@@ -10,6 +10,12 @@ from jquant.architectures.roles import ROLES
 
 # The kinds of tensor that can be packed, each with the kind of layer that a config's rule sees.
 KINDS = {"linear": "linear", "conv1d": "linear", "embedding": "embedding"}
+_TABLES = {"embed_in", "word_embeddings"} | {  # GPT-NeoX's and BLOOM's, which have no description.
+    name
+    for family in FAMILIES.values()
+    for role, name in family.ends.items()
+    if ROLES[role].kind == "embedding"
+}
 
 
 class TensorInfo(NamedTuple):
@@ -81,6 +87,19 @@ def is_conv1d(config: Mapping[str, Any], name: str) -> bool:
     return name.endswith(tuple(f"{layer}.weight" for layer in matrices))
 
 
+def has_bias(config: Mapping[str, Any], layer: str) -> bool:
+    """For any config.json. Most architectures that have no description use Llama's switches."""
+    family = FAMILIES.get(str(config.get("model_type")))
+    if family is not None and family.biased:
+        return layer.endswith(tuple(".".join(family.path(role)) for role in family.biased))
+    return bool(config.get("mlp_bias" if ".mlp." in layer else "attention_bias"))
+
+
+def is_table(layer: str) -> bool:
+    """A file does not give a layer's class, so an embedding is known by its name."""
+    return layer.rpartition(".")[2] in _TABLES
+
+
 def _layer_infos(model: Architecture, role: str, block: int | None) -> Iterator[TensorInfo]:
     family, (kind, axes, _) = family_of(model), ROLES[role]
     layer, shape = family.layer(role, block), tuple(map(model.size, axes))
@@ -88,6 +107,5 @@ def _layer_infos(model: Architecture, role: str, block: int | None) -> Iterator[
         yield TensorInfo(f"{layer}.weight", "conv1d", shape[::-1], role, block)
     else:
         yield TensorInfo(f"{layer}.weight", "scale" if kind == "norm" else kind, shape, role, block)
-    always = family.biased and (kind == "norm" or block is not None)
-    if always or family.path(role)[-1] in model.biased:
+    if role in family.biased or family.path(role)[-1] in model.biased:
         yield TensorInfo(f"{layer}.bias", "bias", shape[:1], role, block)

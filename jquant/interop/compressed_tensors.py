@@ -11,10 +11,12 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from jquant.architectures.description import HEAD
+from jquant.architectures.tensors import is_table
 from jquant.array import from_plain
 from jquant.array.ops.decode import dequantize
 from jquant.checkpoint import atomic, safetensors_files
-from jquant.checkpoint.hf.compressed import LAYOUTS, is_table
+from jquant.checkpoint.hf.compressed import LAYOUTS
 from jquant.checkpoint.hf.floats import E4M3
 from jquant.checkpoint.hub import weights_path
 from jquant.checkpoint.reader import CONFIG, Checkpoint
@@ -52,7 +54,7 @@ def export(source: str, out: Path, quant: str | None) -> None:
 def write(out: Path, tensors: Mapping[str, Tensor], files: Mapping[str, bytes]) -> None:
     config = float_config(files)
     targets: dict[Scheme, list[str]] = defaultdict(list)
-    ignored = {"lm_head"}
+    ignored = {HEAD}
 
     def stored(name: str) -> dict[str, np.ndarray]:
         tensor, layer = tensors[name], name.removesuffix(".weight")

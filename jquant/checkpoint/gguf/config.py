@@ -47,7 +47,7 @@ def to_config(
     config |= {"tie_word_embeddings": "output.weight" not in names}
     if not family.has("position_embd"):
         _add_rope_fields(config, keys, factors)
-    if not family.biased:
+    if "attn_output" not in family.biased:
         config["attention_bias"] = "blk.0.attn_output.bias" in names
         config["mlp_bias"] = "blk.0.ffn_up.bias" in names
     # `load_model` refuses the fields that it does not know, and so whatever is left here.

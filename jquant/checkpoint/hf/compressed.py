@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jquant.architectures.tensors import is_table
 from jquant.checkpoint.hf.floats import E4M3, E8M0, block_tile, fp8_tensor
 from jquant.checkpoint.hf.integers import as_stream, integer_tensor, unpack_words, word_count
 from jquant.checkpoint.hf.layer import DISAGREE, Layer, Method, check_patterns, not_read
@@ -24,7 +25,6 @@ LAYOUTS = {
 }
 _UNPACKED = ("int-quantized", "naive-quantized")
 _STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
-_TABLES = ("embed_tokens", "embed_in", "word_embeddings", "wte", "wpe")
 
 
 class _Group(NamedTuple):
@@ -84,11 +84,6 @@ class CompressedTensors(Method):
             if target in self._groups:
                 return self._groups[target]
         raise ValueError(f"{layer!r} is quantized, but no config group targets it. {DISAGREE}")
-
-
-def is_table(layer: str) -> bool:
-    """A file does not give a layer's class, so an embedding is known by its name."""
-    return layer.rpartition(".")[2] in _TABLES
 
 
 def _options(what: str, fields: object) -> Options:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jquant.architectures.tensors import has_bias
 from jquant.checkpoint.hf.awq import Awq
 from jquant.checkpoint.hf.bitsandbytes import BitsAndBytes
 from jquant.checkpoint.hf.compressed import CompressedTensors
@@ -152,13 +153,6 @@ def _drop_filler_biases(
     config: Mapping[str, Any], layers: list[Layer], entries: dict[str, Entry]
 ) -> None:
     """AutoGPTQ writes a bias of zeros for each layer that has none."""
-    for name in (f"{layer.name}.bias" for layer in layers if not _has_bias(config, layer.name)):
+    for name in (f"{layer.name}.bias" for layer in layers if not has_bias(config, layer.name)):
         if name in entries and not entries[name].read().any():
             del entries[name]
-
-
-def _has_bias(config: Mapping[str, Any], layer: str) -> bool:
-    if config.get("model_type") == "qwen2":
-        return layer.endswith(("q_proj", "k_proj", "v_proj"))
-    switch = "mlp_bias" if ".mlp." in layer else "attention_bias"
-    return config.get("model_type") == "gpt2" or bool(config.get(switch))
