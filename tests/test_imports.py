@@ -1,17 +1,25 @@
-"""The direction of imports, and which modules need no JAX, as docs/architecture.md gives them."""
+"""What import-linter cannot see: where an import stands, what it loads, and the old paths."""
 
 import ast
+import importlib
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+import jquant
+import torch_bridge
+
 ROOT = Path(__file__).parents[1]
-WITHOUT_JAX = ["formats", "scheme", "spec", "layout", "activations", "config", "checkpoint", "cli"]
-WITHOUT_JAX += ["interop", "cpu.describe", "cpu.library", "models.hub"]
-# These give a QuantArray, or export a model.
-WITH_JAX = {"interop.deepspeed", "interop.paddle", "interop.gguf.writer", "interop.hf.writer"}
+PACKAGES = "jquant", "pallas_kernels", "torch_bridge"
+WITHOUT_JAX = ["architectures", "checkpoint", "cli", "config", "cpu", "formats", "utils"]
+# Who may import what of ours inside a function. Each puts off JAX, or the GPU kernels.
+DEFERRED = {
+    "jquant.cli": ["jquant"],
+    "jquant.array.ops.gpu": ["jquant.array.ops.gpu", "pallas_kernels"],
+    "torch_bridge": [f"torch_bridge.jax_{name}" for name in ("arrays", "calibration", "models")],
+}
 
 
 def modules_in(package):
@@ -20,8 +28,13 @@ def modules_in(package):
     return dict(zip((name.removesuffix(".__init__") for name in names), files, strict=True))
 
 
-def imports_of(file):
-    for node in ast.walk(ast.parse(file.read_text())):
+def sources():
+    files = {name: file for package in PACKAGES for name, file in modules_in(package).items()}
+    return {name: ast.parse(file.read_text()) for name, file in files.items()}
+
+
+def imports_of(tree):
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -37,25 +50,46 @@ def loaded_by(code):
     return set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
 
 
-@pytest.mark.parametrize(
-    ("package", "barred"),
-    [
-        ("pallas_kernels", ["jquant", "torch_bridge", "torch", "flax"]),
-        ("jquant", ["torch_bridge", "torch", "transformers"]),
-        ("torch_bridge", ["pallas_kernels"]),
-    ],
-)
-def test_imports_run_one_way(package, barred):
-    barred = [*barred, "tests", "benchmarks", "jax._src"]
-    found = [(name, i) for name, file in modules_in(package).items() for i in imports_of(file)]
-    assert found
-    assert [(name, imported) for name, imported in found if within(imported, barred)] == []
+def test_no_private_part_of_jax_is_imported():
+    found = {imported for tree in sources().values() for imported in imports_of(tree)}
+    assert "jax.numpy" in found
+    assert not [imported for imported in found if within(imported, ["jax._src"])]
+
+
+def test_no_import_hides_in_a_function():
+    deferred = [
+        (name, imported)
+        for name, tree in sources().items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.FunctionDef)
+        for imported in imports_of(node)
+        if within(imported, PACKAGES)
+    ]
+    assert deferred
+    for name, imported in deferred:
+        allowed = [
+            part for home, parts in DEFERRED.items() if within(name, [home]) for part in parts
+        ]
+        assert within(imported, allowed), f"{name} imports {imported} inside a function"
+
+
+@pytest.mark.parametrize("package", [jquant, torch_bridge])
+def test_every_old_path_leads_to_a_module(package):
+    modules = modules_in(package.__name__)
+    for old, new in package._MOVED.items():
+        assert f"{package.__name__}.{new}" in modules
+        assert f"{package.__name__}.{old}" not in modules
+        assert new in importlib.import_module(f"{package.__name__}.{old}").__doc__
+
+
+def test_a_warning_filter_may_name_the_old_path_and_loads_no_jax():
+    code = "from jquant.errors import FallbackWarning as old; import jquant"
+    assert "jax" not in loaded_by(f"{code}; assert old is jquant.FallbackWarning")
 
 
 def test_files_configs_and_the_command_line_need_no_jax():
     parts = [f"jquant.{part}" for part in WITHOUT_JAX]
     names = {name for name in modules_in("jquant") if within(name, parts)}
-    names -= {f"jquant.{name}" for name in WITH_JAX}
     loaded = loaded_by(f"import {', '.join(names)}; jquant.FORMATS, jquant.QuantConfig")
     assert "jquant.checkpoint.hf.gptq" in loaded
     assert not loaded & {"jax", "flax", "torch"}

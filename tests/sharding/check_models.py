@@ -8,6 +8,7 @@ import pytest
 
 import jquant
 from jquant.models.weights import state_dict
+from tests.architectures import novel
 from tests.reference import relative_error
 from tests.sharding.helpers import (
     AUTO,
@@ -141,3 +142,12 @@ def test_mistakes(packed):
         load(folder, mesh=2)
     with pytest.raises(ValueError, match=r"embed_tokens\.embedding does not lie on the mesh"):
         load(folder, mesh=mesh(model=2)).apply(one.params, IDS)
+
+
+def test_a_new_description_is_split_by_its_roles(tmp_path, monkeypatch):
+    novel.register(monkeypatch)
+    llama = write_model(tmp_path / "llama", LLAMA)
+    lm = load(novel.from_llama(llama, tmp_path / "novel"), mesh=mesh(AUTO, model=2))
+    logits, compiled = logits_of(lm)
+    assert relative_error(logits, load(llama).logits(IDS)) < 5e-6
+    assert collectives(compiled) == SPLIT
