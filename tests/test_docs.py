@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -59,3 +60,11 @@ def test_links_lead_somewhere():
 def test_every_format_is_documented():
     page = (ROOT / "docs" / "formats.md").read_text()
     assert [name for name in jquant.FORMATS if f"`{name}`" not in page] == []
+
+
+def test_the_picture_of_the_layers_is_the_one_that_lint_checks():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+    (layers,) = (c["layers"] for c in contracts["contracts"] if c.get("containers") == ["jquant"])
+    (picture,) = blocks(ROOT / "docs" / "architecture.md", "text")
+    rows = [re.findall(r"\s(\w+)(?:/|\.py)\s", line) for line in picture.splitlines()]
+    assert [" | ".join(row) for row in rows if row] == layers

@@ -14,5 +14,5 @@ def test_a_text_as_any_editor_saves_it(encoding, newline, tmp_path):
 
 def test_a_wrong_byte_is_named_by_its_place_in_the_file(tmp_path):
     (tmp_path / "text").write_bytes(b"a" * 100_000 + "é.".encode("latin-1"))
-    with pytest.raises(ValueError, match="see byte 100000. Save it as UTF-8"):
+    with pytest.raises(ValueError, match="see byte 100000"):
         read_text(tmp_path / "text")

@@ -52,29 +52,29 @@ void multiply_row(const Weight& weight, const float* x, Range outputs, float* y)
   memcpy(y + outputs.begin, sums, width * sizeof(float));
 }
 
-// More rows: a slab of weights is decoded into the L1 cache, and all rows pass over it.
-constexpr int kSlabInputs = 96, kSlabRows = 6, kSlabVectors = kRegisters / 8;
-using Slab = float[kSlabInputs][kTileStep];
+// More rows: a chunk of weights is decoded into the L1 cache, and all rows pass over it.
+constexpr int kChunkInputs = 96, kChunkRows = 6, kChunkVectors = kRegisters / 8;
+using Chunk = float[kChunkInputs][kTileStep];
 
 template <int kRows>
-void accumulate_slab(const Slab& slab, int64_t inputs, const float* x, int64_t x_stride,
-                     float (*sums)[kTileStep]) {
-  for (int n = 0; n < kTileStep; n += kSlabVectors * kLanes) {
-    F32 dots[kRows][kSlabVectors] = {};
+void accumulate_chunk(const Chunk& chunk, int64_t inputs, const float* x, int64_t x_stride,
+                      float (*sums)[kTileStep]) {
+  for (int n = 0; n < kTileStep; n += kChunkVectors * kLanes) {
+    F32 dots[kRows][kChunkVectors] = {};
     for (int64_t k = 0; k < inputs; ++k) {
       JQ_UNROLL
       for (int row = 0; row < kRows; ++row) {
         const F32 input = splat(x[row * x_stride + k]);
         JQ_UNROLL
-        for (int v = 0; v < kSlabVectors; ++v) {
-          dots[row][v] += load<F32>(&slab[k][n + v * kLanes]) * input;
+        for (int v = 0; v < kChunkVectors; ++v) {
+          dots[row][v] += load<F32>(&chunk[k][n + v * kLanes]) * input;
         }
       }
     }
     JQ_UNROLL
-    for (int i = 0; i < kRows * kSlabVectors; ++i) {
-      float* sum = &sums[i / kSlabVectors][n + i % kSlabVectors * kLanes];
-      store(sum, load<F32>(sum) + dots[i / kSlabVectors][i % kSlabVectors]);
+    for (int i = 0; i < kRows * kChunkVectors; ++i) {
+      float* sum = &sums[i / kChunkVectors][n + i % kChunkVectors * kLanes];
+      store(sum, load<F32>(sum) + dots[i / kChunkVectors][i % kChunkVectors]);
     }
   }
 }
@@ -97,28 +97,28 @@ JQ_INLINE void decode_block(const Format& format, const uint32_t* codes, const A
 template <class Format>
 void multiply_rows(const Weight& weight, const Activations& x, Range rows, Range outputs,
                    float* y) {
-  constexpr decltype(&accumulate_slab<1>) kAccumulate[kSlabRows] = {
-      accumulate_slab<1>, accumulate_slab<2>, accumulate_slab<3>,
-      accumulate_slab<4>, accumulate_slab<5>, accumulate_slab<6>};
+  constexpr decltype(&accumulate_chunk<1>) kAccumulate[kChunkRows] = {
+      accumulate_chunk<1>, accumulate_chunk<2>, accumulate_chunk<3>,
+      accumulate_chunk<4>, accumulate_chunk<5>, accumulate_chunk<6>};
   const Format format(*weight.spec);
   const Words<Format::kWidth> words(weight, outputs);
   AffineReader<kTileStep> affines(weight, outputs);
   const int64_t count = rows.end - rows.begin;
-  alignas(64) Slab slab;
+  alignas(64) Chunk chunk;
   alignas(64) float sums[kExactRows][kTileStep];
   memset(sums, 0, count * sizeof sums[0]);
 
-  for (int64_t start = 0; start < x.stride; start += kSlabInputs) {
-    const int64_t inputs = smaller(kSlabInputs, x.stride - start);
+  for (int64_t start = 0; start < x.stride; start += kChunkInputs) {
+    const int64_t inputs = smaller(kChunkInputs, x.stride - start);
     for (int64_t k = start; k < start + inputs; k += kBlock) {
       const Affine halves[2] = {affines.at(k), affines.at(k + kHalf)};
       for (int n = 0; n < kTileStep; n += kLanes) {
-        decode_block(format, words.at(k / kBlock, n, true), halves, n, slab + (k - start));
+        decode_block(format, words.at(k / kBlock, n, true), halves, n, chunk + (k - start));
       }
     }
-    for (int64_t row = 0; row < count; row += kSlabRows) {
+    for (int64_t row = 0; row < count; row += kChunkRows) {
       const float* from = x.values + (rows.begin + row) * x.stride + start;
-      kAccumulate[smaller(count - row, kSlabRows) - 1](slab, inputs, from, x.stride, sums + row);
+      kAccumulate[smaller(count - row, kChunkRows) - 1](chunk, inputs, from, x.stride, sums + row);
     }
   }
   for (int64_t row = 0; row < count; ++row) {
