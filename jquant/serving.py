@@ -22,7 +22,20 @@ def export(
 ) -> Callable[..., jax.export.Exported]:
     """As `jax.export.export`, but the program may call the CPU kernels.
 
-    Call the result with the jitted `function`'s arguments, or their shapes, and `serialize` that.
+    Args:
+        function: The result of `jax.jit`. It may take and return packed weights and KV caches.
+        platforms: Those to export for, such as `["cpu"]`. By default, JAX's default one.
+        disabled_checks: JAX's safety checks to turn off, besides those on jquant's own kernels.
+
+    Returns:
+        A function. Call it with `function`'s arguments, or their shapes, to get a
+        `jax.export.Exported`, and `serialize` that.
+
+    Example:
+        >>> x, q = jnp.ones((2, 64)), jquant.quantize(jnp.eye(64), "int8")
+        >>> data = jquant.serving.export(jax.jit(jquant.matmul))(x, q).serialize()
+        >>> jquant.serving.deserialize(data).call(x, q).shape
+        (2, 64)
     """
     checks = [*disabled_checks, *map(jax.export.DisabledSafetyCheck.custom_call, _targets())]
     return jax.export.export(function, platforms=platforms, disabled_checks=checks)
@@ -32,6 +45,15 @@ def deserialize(data: bytes | bytearray) -> jax.export.Exported:
     """As `jax.export.deserialize`, and makes the kernels known to this process.
 
     An export is a program. Load only those that you trust.
+
+    Args:
+        data: All that an export's `serialize` returned.
+
+    Returns:
+        The export, whose `call` runs it.
+
+    Raises:
+        ValueError: If the bytes are cut short, or call kernels that this jquant does not have.
     """
     try:
         exported = jax.export.deserialize(bytearray(data))

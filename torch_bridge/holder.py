@@ -37,6 +37,7 @@ class Holder(nn.Module):
 
     @property
     def scheme(self) -> Scheme:
+        """The format of the weight's codes, and the tile of weights that share a scale."""
         return self.packed.spec.scheme
 
     @property

@@ -27,19 +27,41 @@ _PATIENCE = 1.0
 
 
 def to_torch(tree: Any) -> Any:
-    """The tree with a tensor for each JAX array, NumPy array and `QuantArray`, bit for bit.
+    """Converts arrays from JAX to torch, bit for bit.
 
-    A `QuantArray` becomes a read-only tensor that is still packed. Memory is shared where it can
-    be, so clone a tensor before changing it in place. An array that is there twice stays one.
+    Memory is shared where it can be, so clone a tensor before changing it in place.
+
+    Args:
+        tree: A JAX array, a NumPy array or a `QuantArray`, or any tree of them.
+
+    Returns:
+        The tree with a tensor for each array. A `QuantArray` becomes a read-only tensor that is
+        still packed. An array that is there twice stays one, and other leaves stay as they are.
+
+    Example:
+        >>> weight = torch_bridge.to_torch(jquant.quantize(jnp.eye(64), "int8"))
+        >>> (torch.ones(2, 64) @ weight).shape
+        torch.Size([2, 64])
     """
     return _map_once(_leaf_to_torch, tree)
 
 
 def to_jax(tree: Any) -> Any:
-    """The tree with a JAX array for each tensor, and a `QuantArray` for each packed one.
+    """Converts tensors from torch to JAX, bit for bit.
 
-    Memory is shared where it can be, so leave the tensors unchanged afterwards. 64-bit values,
-    which JAX would narrow by default, become NumPy arrays.
+    Memory is shared where it can be, so leave the tensors unchanged afterwards.
+
+    Args:
+        tree: A tensor, packed or not, or any tree of them. For a module, use `to_flax`.
+
+    Returns:
+        The tree with a JAX array for each tensor, and a `QuantArray` for each packed one. 64-bit
+        values, which JAX would narrow by default, become NumPy arrays.
+
+    Example:
+        >>> layer = torch_bridge.QuantLinear(64, 16, scheme="int4")
+        >>> torch_bridge.to_jax(layer.weight)
+        QuantArray(int4-g32-sym, float32[16, 64])
     """
     return _map_once(_leaf_to_jax, tree)
 

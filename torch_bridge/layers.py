@@ -17,6 +17,10 @@ class QuantLinear(Holder, nn.Linear):  # type: ignore[override]
     """`nn.Linear` with a packed weight, which is zero until one is loaded or assigned.
 
     Args:
+        in_features, out_features: The sizes of the last axis of the input, and of the output.
+        bias: Whether there is one. It is float, and starts at zero.
+        device: Of the weight and the bias.
+        dtype: The type of the bias, and that which the weight decodes to.
         scheme: How the weight is packed. None accepts any packed weight, and packs floats as nf4.
         precision: `"exact"`, or `"fast"`, which lets the CPU kernels round the input to int8.
         implementation: `"torch"`, or `"cpu"`, which raises if its kernels cannot serve. `"auto"`
@@ -61,10 +65,14 @@ class QuantLinear(Holder, nn.Linear):  # type: ignore[override]
 class QuantEmbedding(Holder):
     """`nn.Embedding` with a packed table, of which a call decodes only the rows asked for.
 
-    The table is zero until one is loaded or assigned. `max_norm`, `scale_grad_by_freq` and
-    `sparse` are refused.
+    The table is zero until one is loaded or assigned.
 
     Args:
+        num_embeddings, embedding_dim: The number of rows, and the length of each.
+        padding_idx, norm_type: Are kept, but have no effect on a table that does not change.
+        max_norm, scale_grad_by_freq, sparse: Are refused, unless they are at their defaults.
+        device: Of the table.
+        dtype: The type that rows decode to.
         scheme: How the table is packed, along its features. None accepts any packed table, and
             packs floats as int8.
     """

@@ -35,8 +35,17 @@ def load_model(
         config: A `jquant.QuantConfig`, a scheme, a dict or a path; None keeps the weights as they
             are. A lone scheme under 6 bits leaves the output head, and a table tied to it, at int6.
         dtype: The type of the activations and of the float weights. None is float32.
-        precision: As in `QuantLinear`, and so is `implementation`.
-        activations: As in `jquant.load_model`.
+        precision, implementation: As in `QuantLinear`, but fast by default.
+        activations: Whether to round activations and the cache as another library's checkpoint
+            asks. They otherwise stay float, which is more accurate.
+
+    Returns:
+        A model of the transformers class that its config.json names, in evaluation mode.
+
+    Example:
+        >>> model = torch_bridge.load_model("tiny-llama", "int8")  # A folder, or a name on the Hub.
+        >>> print(type(model).__name__, model.lm_head.scheme)
+        LlamaForCausalLM int8-g32-sym
     """
     settings = JQuantConfig(config, precision=precision, implementation=implementation)
     model = from_source(Source(source, activations), settings, dtype or torch.float32)

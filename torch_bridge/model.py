@@ -24,7 +24,7 @@ def quantize_model(
     precision: Any = "exact",
     implementation: str = "auto",
 ) -> Model:
-    """Converts each `Linear`, `Embedding` and GPT-2 `Conv1D` in place, and returns the module.
+    """Converts each `Linear`, `Embedding` and GPT-2 `Conv1D` in place.
 
     The logger "torch_bridge" tells at level INFO which rule took which layer.
 
@@ -33,7 +33,16 @@ def quantize_model(
         config: A `jquant.QuantConfig`, a scheme, a dict or a path.
         calibrate: Sample batches, for static scales, shift and smooth. Each is the module's one
             argument, a tuple of them, or a dict of keywords. Weights are rounded as without them.
-        precision: As in `QuantLinear`, and so is `implementation`.
+        precision, implementation: As in `QuantLinear`, for every packed layer.
+
+    Returns:
+        `module` itself.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64))
+        >>> model = torch_bridge.quantize_model(model, "int8")
+        >>> print(model[0].scheme, model(torch.ones(2, 64)).shape)
+        int8-g32-sym torch.Size([2, 64])
     """
     options = checked_options(precision, implementation)
     config = as_config(config)

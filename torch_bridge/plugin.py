@@ -44,7 +44,7 @@ class JQuantConfig(QuantizationConfigMixin):
 
     Args:
         config: A `jquant.QuantConfig`, a scheme, a dict or a path; None keeps the weights as is.
-        precision: As in `QuantLinear`, and so is `implementation`.
+        precision, implementation: As in `QuantLinear`, for every packed layer.
     """
 
     def __init__(

@@ -18,8 +18,13 @@ from torch_bridge.jax_arrays import to_jax, to_torch
 class MoQ:
     """Rounds the model's matrices in place after each step of `optimizer`, until `remove`.
 
-    It takes the config or the keywords of `jquant.training.moq`. A step that `GradScaler` skips
-    does not count.
+    A step that `GradScaler` skips does not count.
+
+    Args:
+        model: The float model. Only the matrices that `optimizer` trains are rounded.
+        optimizer: Gets a hook before its step, and one after.
+        config: A DeepSpeed config, as `jquant.training.moq` takes.
+        **options: The keywords of `jquant.training.moq`, such as `target_bits` and `period`.
 
     Attributes:
         bits: The width of each tensor, by its name in `named_parameters`.
@@ -55,8 +60,12 @@ class MoQ:
         return bool(schedule.will_switch(self._moq, self._clock))
 
     def update_eigenvalues(self, source: Callable[[], Tensor] | Any) -> None:
-        """With `blocks`, call it before each step. It takes their eigenvalues, or a function that
-        computes the loss, which it calls only when a width is about to fall."""
+        """Updates the eigenvalues that slow the schedules of `blocks`. Call it before each step.
+
+        Args:
+            source: One eigenvalue for each block; or a function of no arguments that computes the
+                loss, which is called only when a width is about to fall.
+        """
         moq, due = self._moq, (self._steps + 1) % self._moq.eigenvalue_every == 0
         if not callable(source):
             self._eigenvalues = schedule.relative(np, moq, torch.as_tensor(source).tolist())
@@ -77,6 +86,11 @@ class MoQ:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resumes from a saved state.
+
+        Args:
+            state: What `state_dict` gave, for the same model and the same schedule.
+        """
         pairs = zip(state["clock"], schedule.start(self._moq), strict=True)
         clock = schedule.Clock(*(np.asarray(field, like.dtype) for field, like in pairs))
         if state["bits"].keys() != self.bits.keys() or len(clock.widths) != len(self._moq.tracks):
@@ -94,6 +108,9 @@ class MoQ:
         """Ends training: converts the model as `quantize_model` does, but with no further loss.
 
         Each `Linear`, `Embedding` and `Conv1D` keeps the grid that its weight was last rounded to.
+
+        Returns:
+            The model, converted in place. The hook is off the optimizer.
         """
         names = {id(self._params[name]): name for name in self._grids}
         groups = [list(group.values()) for group in tied_groups(self._model)]

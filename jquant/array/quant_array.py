@@ -50,6 +50,7 @@ class QuantArray:
 
     @property
     def scheme(self) -> Scheme:
+        """The format of the codes, and the tile of weights that share a scale."""
         return self.spec.scheme
 
     @property
@@ -59,15 +60,18 @@ class QuantArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the float weight, without the padding that the codes have in memory."""
         matrix = matrix_size(self)
         return (*self.codes.shape[:-2], *(matrix[::-1] if self.spec.transposed else matrix))
 
     @property
     def ndim(self) -> int:
+        """The number of axes: two, and one more for each axis of a stack."""
         return len(self.codes.shape)
 
     @property
     def size(self) -> int:
+        """The number of weights."""
         return math.prod(self.shape)
 
     @property
@@ -81,7 +85,14 @@ class QuantArray:
         return with_spec(self, transposed=not self.spec.transposed)
 
     def astype(self, dtype: DTypeLike) -> "QuantArray":
-        """The same codes and scales, decoding to another float type."""
+        """Changes the float type that the weight decodes to. No data moves.
+
+        Args:
+            dtype: float32, bfloat16 or float16.
+
+        Returns:
+            A weight with the same codes and scales.
+        """
         return with_spec(self, dtype=float_dtype(dtype))
 
     def __array__(self, *args: object, **kwargs: object) -> np.ndarray:

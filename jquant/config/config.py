@@ -22,7 +22,17 @@ _HEAD_SCHEME = Scheme.parse("int6")
 
 @dataclasses.dataclass(frozen=True)
 class QuantConfig:
-    """Which layers get which scheme: ordered rules, of which the first that matches wins."""
+    """Which layers get which scheme: ordered rules, of which the first that matches wins.
+
+    `from_dict` and `from_file` build one. Whatever takes a config also takes a lone scheme, a dict,
+    JSON text, a path or a `PaddleConfig` in its place.
+
+    Example:
+        >>> rules = [{"match": "head", "scheme": None}, {"match": "*", "scheme": "int4"}]
+        >>> config = jquant.QuantConfig.from_dict({"rules": rules})
+        >>> print(config.scheme_for("layers.0.mlp"), config.scheme_for("head"))
+        int4-g32-sym None
+    """
 
     _rules: tuple[Rule, ...]
     # Whether this was a lone scheme, which leaves a language model's head to our judgement.
@@ -34,7 +44,17 @@ class QuantConfig:
 
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> "QuantConfig":
-        """Reads `{"rules": [...]}`, or a config for DeepSpeedFP, DeepSpeed or PaddleNLP."""
+        """Reads jquant's rules, or a config for DeepSpeedFP, DeepSpeed or PaddleNLP.
+
+        Args:
+            config: `{"rules": [...]}`, or those libraries' keys; at the top, or under
+                `"quantization_config"`. A rule has `match`, a glob over a layer's dotted name, and
+                `scheme`, which is None to stay float. It may add `method`, `rounding`,
+                `double_quant` and `activations`. docs/configs.md has every field.
+
+        Returns:
+            The config.
+        """
         check_depth(config)
         fields = dialects.section(config)
         source = None if dialects.is_native(fields) else copy.deepcopy(fields)
@@ -45,9 +65,14 @@ class QuantConfig:
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> "QuantConfig":
-        """Reads the same from a JSON file, or from a model's folder.
+        """Reads what `from_dict` does, from JSON.
 
-        In a folder, it is the first of quant_config.json, quantize_config.json and config.json.
+        Args:
+            path: A file, or a model's folder. In a folder, it is the first of quant_config.json,
+                quantize_config.json and config.json.
+
+        Returns:
+            The config.
         """
         file = dialects.locate(Path(path))
         config = read_json(file)
@@ -60,7 +85,15 @@ class QuantConfig:
         return copy.deepcopy(self._source) or native.write(self._rules, self._kv_cache)
 
     def scheme_for(self, name: str, kind: str = "linear") -> Scheme | None:
-        """The scheme of the `"linear"` or `"embedding"` layer with this dotted name, or None."""
+        """Looks up a layer's scheme.
+
+        Args:
+            name: The layer's dotted name, such as `"model.layers.0.mlp.up_proj"`.
+            kind: `"linear"` or `"embedding"`.
+
+        Returns:
+            The scheme of the first rule that matches, or None if the layer stays float.
+        """
         rule = rule_for(self, name, kind)
         return None if rule is None else rule.scheme_of(kind)
 

@@ -28,6 +28,43 @@ class PaddleConfig:
 
     It serves wherever a config is taken. It holds any setting that PaddleNLP does; one that jquant
     cannot carry out raises when the config is used. Unknown keywords get a warning.
+
+    Args:
+        *args: The fields, in the order below.
+        **kwargs: The fields, by name. None stands for a field's default.
+
+    Attributes:
+        weight_quantize_algo: `"weight_only_int8"`, `"weight_only_int4"`, `"nf4"`, `"fp4"`,
+            `"llm.int8"` or `"a8w8"`; for training, `"a8w8linear"`, `"a8w4linear"` or `"fp8linear"`;
+            or a dict from these to regular expressions over layers' names.
+        quant_type: A weight-only algorithm; or `"a8w8"`, `"a8w8c8"`, `"a8w8_fp8"` or
+            `"a8w8c8_fp8"`, which round activations by static scales, and so need `calibrate=`.
+        shift, smooth: Whether to centre, and to smooth, the inputs of layers that follow a norm.
+        shift_smooth_all_linears: Extends those two to every linear layer.
+        quant_round_type: For static activations, 0 rounds ties to even, and 1 away from zero.
+        llm_int8_threshold: In `"llm.int8"`, a feature that passes it stays float.
+        qlora_weight_double_quant: Whether the scales of nf4 and fp4 take 8 bits.
+        qlora_weight_blocksize: In nf4 and fp4, the weights to a scale.
+        qlora_weight_double_quant_block_size: The most 8-bit scales that share a float32 factor.
+        weight_quant_method: One scale for each output (`"abs_max_channel_wise"`), for the matrix
+            (`"abs_max"`), or for each group (`"groupwise"`).
+        act_quant_method: The observer of static activations: `"abs_max"`, `"avg"` or
+            `"abs_max_channel_wise"`.
+        activation_scheme: With `quant_method`, rounds activations: `"dynamic"` or `"static"`.
+        fmt: With `quant_method`, the type of the weights: `"e4m3"` or `"e5m2"`.
+        quant_method: `"fp8"` gives 8-bit floats, with a float32 scale for each block.
+        weight_block_size: That block, as [outputs, inputs]. None is the whole matrix.
+        dtype: Must stay None. Weights decode to the type that they had.
+        ignore_modules: Regular expressions for the layers that stay float.
+        group_size: In the weight-only algorithms and `"a8w8"`, the inputs to a scale; -1 is all.
+        apply_hadamard, hadamard_block_size: Whether to rotate inputs and weights, and in blocks of
+            what size.
+        quant_input_grad, quant_weight_grad: Whether `"fp8linear"` rounds the output's gradient on
+            its way to the input's, and to the weight's.
+        apply_online_actscale_step: In training, for how many calls a batch uses its own scale.
+        actscale_moving_rate: After those, a batch's weight in the stored scale's moving average.
+        fp8_format_type: Rounded gradients are e5m2 under `"hybrid"`, or else `"e4m3"`.
+        scale_epsilon: In training, is added to every scale.
     """
 
     weight_quantize_algo: str | dict[str, list[str]] | None = None
@@ -76,7 +113,17 @@ class PaddleConfig:
     def from_dict(
         cls, config_dict: Mapping[str, Any], return_unused_kwargs: bool = False, **kwargs: Any
     ) -> Any:
-        """The config, with `kwargs` overriding its fields; and if asked, the other `kwargs`."""
+        """Builds a config from its fields.
+
+        Args:
+            config_dict: Fields by name, as `to_dict` gives them.
+            return_unused_kwargs: Whether to hand back the `kwargs` that name no field, which
+                otherwise get a warning.
+            **kwargs: Fields that override those of `config_dict`.
+
+        Returns:
+            The config; or with `return_unused_kwargs`, the config and a dict of those keywords.
+        """
         unused = {k: v for k, v in kwargs.items() if return_unused_kwargs and k not in DEFAULTS}
         overrides = {key: value for key, value in kwargs.items() if key not in unused}
         fields = values.fields_of(config_dict, optional=None) | overrides
@@ -92,12 +139,23 @@ class PaddleConfig:
         return {name: value for name, value in self.to_dict().items() if value != DEFAULTS[name]}
 
     def to_json_string(self, use_diff: bool = True) -> str:
-        """JSON with sorted fields. The algorithms of a dict keep their order, which has meaning."""
+        """Writes the config as JSON.
+
+        Args:
+            use_diff: Whether to leave out the fields that are at their defaults.
+
+        Returns:
+            JSON with sorted fields. The algorithms of a dict keep their order, which has meaning.
+        """
         fields = self.to_diff_dict() if use_diff else self.to_dict()
         return json.dumps(dict(sorted(fields.items())), indent=2) + "\n"
 
     def to_json_file(self, json_file_path: str | os.PathLike[str]) -> None:
-        """Writes every field."""
+        """Writes every field, as JSON.
+
+        Args:
+            json_file_path: The file to write, or to replace.
+        """
         Path(json_file_path).write_text(self.to_json_string(use_diff=False), encoding="utf-8")
 
     @property

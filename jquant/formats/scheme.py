@@ -39,6 +39,12 @@ class Scheme:
         rounding: `"ties-to-even"`, `"ties-away"` or `"stochastic"`.
         double_quant: If not zero, scales take 8 bits, and up to this many share a float32 factor.
         activations: What happens to the layer's inputs. A config's rule sets it.
+
+    Example:
+        >>> jquant.Scheme.parse("int4-g64") == jquant.Scheme("int4", tile=(64, 1))
+        True
+        >>> print(jquant.Scheme("int8", tile=(None, 1), symmetric=False))
+        int8-channel-asym
     """
 
     format: str
@@ -64,7 +70,16 @@ class Scheme:
 
     @classmethod
     def parse(cls, text: "str | Scheme") -> "Scheme":
-        """Reads `FORMAT[-gN | -channel | -tensor | -bRxC][-sym | -asym]`, in any letter case."""
+        """Reads a scheme from text, such as `"int4-g32"`.
+
+        Args:
+            text: `FORMAT[-gN | -channel | -tensor | -bRxC][-sym | -asym]`, in any letter case. One
+                scale serves N inputs of an output, a whole output, the matrix, or R inputs of C
+                outputs. By default it is symmetric, in groups of 32 (16 for nvfp4).
+
+        Returns:
+            The scheme. One that is a `Scheme` already is returned as it is.
+        """
         if isinstance(text, Scheme):
             return text
         match = _SYNTAX.fullmatch(text.strip().lower()) if isinstance(text, str) else None

@@ -28,7 +28,7 @@ def to_fp_bytes(
     mantissa_bits: int | None = None,
     legacy: bool = False,
 ) -> np.ndarray:
-    """The buffer that `FP_Quantize` makes of `w`: a uint8 row of codes and a scale per group.
+    """Packs a weight as `FP_Quantize` does.
 
     Args:
         w: A float array, from NumPy, JAX or torch.
@@ -36,6 +36,9 @@ def to_fp_bytes(
         group_size: A multiple of 8 that divides the size of `w`.
         mantissa_bits: 2 chooses e5m2 at 8 bits.
         legacy: Writes no subnormals, which DeepSpeed before 0.20 misreads.
+
+    Returns:
+        The buffer, as uint8 [groups, bytes]. Each row is a group's codes, then its float32 scale.
     """
     w, row = _floats(w), _fp_format(bits, mantissa_bits)
     groups = w.reshape(_fp_groups(w.shape, values.positive("group_size", group_size)), -1)
@@ -51,7 +54,16 @@ def from_fp_bytes(
     *,
     mantissa_bits: int | None = None,
 ) -> QuantArray:
-    """The weight in a buffer from any version of `FP_Quantize`. It decodes to float32."""
+    """Reads a buffer from any version of `FP_Quantize`, without rounding again.
+
+    Args:
+        data: Its bytes, as uint8 or int8, from NumPy, JAX or torch.
+        shape: Of the float weight, [..., out, in], which the buffer does not record.
+        bits, group_size, mantissa_bits: Those that it was packed with; see `to_fp_bytes`.
+
+    Returns:
+        A packed weight of that shape. It decodes to float32.
+    """
     data, shape, row = flat_groups.as_numpy(data), _matrices(shape), _fp_format(bits, mantissa_bits)
     group_size = values.positive("group_size", group_size)
     count, width = _fp_groups(shape, group_size), group_size * row.bits // 8 + _SCALE_BYTES
@@ -68,9 +80,17 @@ def from_fp_bytes(
 
 
 def to_flat_param(w: Any, bits: int, group_size: int, group_dim: int) -> np.ndarray:
-    """DeepSpeed's one-axis parameter, in `w`'s type: codes, then multipliers, then minima.
+    """Packs a weight as DeepSpeed's `weight_quantization` does, in asymmetric integers.
 
-    The codes' bytes often look like NaNs, so never cast it.
+    Args:
+        w: A float array, from NumPy, JAX or torch.
+        bits: 4 or 8.
+        group_size: The weights to a multiplier and a minimum. It must divide the grouped axis.
+        group_dim: That axis, from 0 up. In a matrix [out, in], 1 groups along the inputs.
+
+    Returns:
+        DeepSpeed's one-axis parameter, in `w`'s type: codes, then multipliers, then minima. The
+        codes' bytes often look like NaNs, so never cast it.
     """
     w = _floats(w)
     bits, group_size, group_dim = _int_settings(w.ndim, bits, group_size, group_dim)
@@ -84,7 +104,16 @@ def to_flat_param(w: Any, bits: int, group_size: int, group_dim: int) -> np.ndar
 def from_flat_param(
     flat: Any, shape: Sequence[int], bits: int, group_size: int, group_dim: int
 ) -> QuantArray:
-    """The weight in a flat parameter. It decodes to that parameter's type."""
+    """Reads a parameter that DeepSpeed's `weight_quantization` packed, without rounding again.
+
+    Args:
+        flat: The one-axis parameter, from NumPy, JAX or torch.
+        shape: Of the float weight, [..., out, in], which the parameter does not record.
+        bits, group_size, group_dim: Those that it was packed with; see `to_flat_param`.
+
+    Returns:
+        A packed weight of that shape. It decodes to `flat`'s type.
+    """
     flat, shape = flat_groups.as_numpy(flat), _matrices(shape)
     bits, group_size, group_dim = _int_settings(len(shape), bits, group_size, group_dim)
     _int_groups(shape, float_dtype(flat.dtype), bits, group_size, group_dim)
@@ -108,12 +137,15 @@ def from_flat_param(
 def load_state_dict(
     state_dict: Mapping[str, Any], config: ConfigLike, shapes: Mapping[str, Any]
 ) -> dict[str, QuantArray | np.ndarray]:
-    """A quantized model's `state_dict`, with a `QuantArray` for each packed weight.
+    """Reads the `state_dict` of a model that DeepSpeed quantized.
 
     Args:
-        state_dict: NumPy, JAX or torch tensors. Those that are not packed come back in NumPy.
+        state_dict: NumPy, JAX or torch tensors, by name.
         config: The `weight_quantization` or DeepSpeedFP config that packed them.
         shapes: Each tensor's shape in the float model, or that model's own `state_dict`.
+
+    Returns:
+        The same names, with a `QuantArray` for each packed weight, and the rest in NumPy.
     """
     config = as_config(config)
     loaded: dict[str, Any] = {

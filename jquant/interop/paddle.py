@@ -47,6 +47,9 @@ def from_quant_weight(
         arch: The GPU generation that weight-only codes were shuffled for. No file records it;
             70 differs from all of 75 to 90.
         shape: [in, out], which nf4 and fp4 do not record.
+
+    Returns:
+        A packed weight [in, out]. Nothing is rounded again.
     """
     data, scale = flat_groups.as_numpy(quant_weight), _scales(weight_scale)
     algo = values.choice("algo", algo, [*_FORMATS, "llm.int8"])
@@ -74,13 +77,17 @@ def load_state_dict(
     *,
     arch: int = 80,
 ) -> dict[str, QuantArray | np.ndarray]:
-    """A quantized model's tensors, with a `QuantArray` as the `weight` of each packed layer.
+    """Reads the tensors of a model that PaddleNLP quantized.
 
     Args:
         state_dict: Tensors by name, as a safetensors file gives them.
         config: The Paddle config that packed them.
         shapes: Each `weight`'s shape in the float model. Only nf4 and fp4 need it.
         arch: As in `from_quant_weight`.
+
+    Returns:
+        Tensors by name. Each packed layer has a `QuantArray` as its `weight`, in place of its
+        `quant_weight` and its scales. The rest are in NumPy.
     """
     config, algorithms = as_config(config), {name: algo for algo, name in _FORMATS.items()}
     tensors: dict[str, Any] = {

@@ -39,21 +39,38 @@ def quantize_model(
     donate: bool = False,
     **example_kwargs: Any,
 ) -> tuple[M, Any]:
-    """Quantizes a model that was written with float layers, and gives `(module, variables)`.
+    """Quantizes a linen model that was written with float layers.
 
     `Dense`, `DenseGeneral`, `Einsum`, attention and `Embed` use the fused kernels. Any other layer
     gets its weight decoded as it reads it, and `jquant.summary` says so.
 
     Args:
-        module: The outermost module. The result is of a subclass that takes packed weights.
+        module: The outermost module.
         variables: As `apply` takes them. Weights that are packed already are kept.
-        config: A `QuantConfig`, a scheme, a dict or a path; None packs nothing more.
-        *example_args: With `example_kwargs`, what `apply` takes after the variables. The call is
-            traced to learn the layers, and not run.
-        implementation: As in `jquant.matmul`, and so is `precision`.
+        config: A `QuantConfig`, a scheme, a dict, a path, or the result of `training.moq_grids`.
+            None packs nothing more.
+        *example_args: What `apply` takes after the variables. The call is traced to learn the
+            layers, and not run. By default, the first batch of `calibrate`.
+        implementation, precision: As in `jquant.matmul`, for every fused layer.
         calibrate: Batches of real inputs, to which the weights are fitted. Each is the model's
             argument, or a tuple of its arguments.
-        key: As in `jquant.quantize_tree`, and so is `donate`.
+        key: Seeds stochastic rounding; by default the layers' names alone do.
+        donate: Frees the float weights that are packed, which leaves `variables` unusable.
+        **example_kwargs: The keywords of that call of `apply`, such as `method` or `rngs`.
+
+    Returns:
+        `(module, variables)`: a module of a subclass whose `apply` takes packed weights, and the
+        variables that hold them.
+
+    Example:
+        >>> import flax.linen as nn
+        >>> model, x = nn.Sequential([nn.Dense(64)]), jnp.ones((2, 64))
+        >>> floats = model.init(jax.random.key(0), x)
+        >>> module, variables = jquant.linen.quantize_model(model, floats, "int8", x)
+        >>> variables["params"]["layers_0"]["kernel"]
+        QuantArray(int8-g32-sym, float32[64, 64])
+        >>> module.apply(variables, x).shape
+        (2, 64)
     """
     check_options(implementation, precision)
     options = contraction.Options(implementation, precision)

@@ -17,9 +17,18 @@ from jquant.transform.flax_layers import SchemeLike
 class QuantDense(nn.Dense):
     """`nn.Dense` with a packed kernel. It takes the same arguments, and these.
 
+    `init` gives a packed kernel. For trained float parameters, use `jquant.quantize_tree`. A call
+    takes inputs [..., in] and gives [..., features].
+
     Attributes:
         scheme: How the kernel is packed. None accepts any packed kernel, and initializes nf4.
         implementation: As in `jquant.matmul`, and so is `precision`.
+
+    Example:
+        >>> trained = {"params": {"kernel": jnp.eye(64), "bias": jnp.zeros(64)}}
+        >>> variables = jquant.quantize_tree(trained, "int8")
+        >>> jquant.QuantDense(64).apply(variables, jnp.ones((2, 64))).shape
+        (2, 64)
     """
 
     scheme: SchemeLike = None
@@ -52,10 +61,12 @@ def dense_each(group: Sequence[QuantDense], inputs: jax.Array) -> list[jax.Array
 class QuantEmbed(nn.Embed):
     """`nn.Embed` with a packed table, of which a call decodes only the rows asked for.
 
+    It takes the same arguments, and these.
+
     Attributes:
         scheme: How the table is packed, along its features. None accepts any packed table, and
             initializes int8.
-        implementation: For `attend`, as in `jquant.matmul`; and so is `precision`.
+        implementation, precision: For `attend`, as in `jquant.matmul`.
     """
 
     scheme: SchemeLike = None
@@ -75,7 +86,14 @@ class QuantEmbed(nn.Embed):
         return flax_layers.embed(self._table(), inputs, self.dtype)
 
     def attend(self, query: jax.Array) -> jax.Array:
-        """`query @ table.T` from the same packed table, for a tied output head."""
+        """`query @ table.T` from the same packed table, for a tied output head.
+
+        Args:
+            query: Activations [..., features].
+
+        Returns:
+            Logits [..., num_embeddings].
+        """
         options: dict[str, Any] = dict(implementation=self.implementation, precision=self.precision)
         return flax_layers.affine(query, [(self._table().T, None)], dtype=self.dtype, **options)[0]
 

@@ -57,13 +57,17 @@ class LanguageModel:
         cache: Cache | None = None,
         mask: ArrayLike | None = None,
     ) -> tuple[jax.Array, Cache | None]:
-        """Float32 logits [batch, length, vocabulary], and the cache with `ids` added. Pure.
+        """Runs the model as a pure function, for your own `jit`, `scan` or `grad`.
 
         Args:
             params: `self.params`, or a tree like it.
             ids: Integers [batch, length].
             cache: From `init_cache` or an earlier call. Overfilling it gives NaN under `jit`.
             mask: Shaped as `ids`; false or zero at padding, which may be on either side.
+
+        Returns:
+            Float32 logits [batch, length, vocabulary], and the cache with `ids` added, or None if
+            none was given.
         """
         real = jnp.ones(np.shape(ids), bool) if mask is None else jnp.asarray(mask, bool)
         traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((ids, mask)))
@@ -81,21 +85,44 @@ class LanguageModel:
         return _apply(self._decoder, params, ids, real, cache)
 
     def init_cache(self, batch: int, length: int) -> Cache:
-        """An empty cache for `batch` sequences of up to `length` tokens, padding included."""
+        """Makes a cache of keys and values, for `apply`.
+
+        Args:
+            batch: The number of sequences.
+            length: The most tokens that each will hold, padding included.
+
+        Returns:
+            An empty cache, which is a pytree.
+        """
         if batch < 1 or length < 1:
             raise ValueError(f"A cache needs a positive batch and length, not {batch}, {length}.")
         return self._decoder.empty_cache(self.params, batch, length)
 
     def logits(self, ids: ArrayLike, mask: ArrayLike | None = None) -> jax.Array:
-        """Float32 logits [batch, length, vocabulary] for ids [batch, length]."""
+        """Runs the model on whole sequences, with its own parameters and no cache.
+
+        Args:
+            ids: Integers [batch, length].
+            mask: Shaped as `ids`; false or zero at padding, which may be on either side.
+
+        Returns:
+            Float32 logits [batch, length, vocabulary].
+        """
         return hosts.awaited(lambda: self.apply(self.params, ids, mask=mask)[0])
 
     def generate_ids(
         self, ids: Any, max_new_tokens: int = 64, stop_ids: Sequence[int] = (), **sampling: Any
     ) -> np.ndarray:
-        """The new ids only, [batch, new], for a batch of prompts that may differ in length.
+        """Continues prompts that are token ids. It needs no tokenizer.
 
-        A sequence that reaches one of `stop_ids` repeats it until all have stopped.
+        Args:
+            ids: A batch of prompts, which may differ in length, such as `[[1, 2, 3], [4]]`.
+            max_new_tokens: The most to add. With the longest prompt, they must fit the context.
+            stop_ids: A sequence that reaches one of these repeats it until all have stopped.
+            **sampling: `temperature`, `top_k`, `top_p` and `seed`, as in `generate`.
+
+        Returns:
+            The new ids only, as a NumPy array [batch, new].
         """
         runs = list(self._runs(ids, max_new_tokens, stop_ids, **sampling))
         return np.concatenate([np.zeros((len(ids), 0), np.int32), *runs], axis=1)
@@ -108,10 +135,26 @@ class LanguageModel:
         chat: bool | None = None,
         **sampling: Any,
     ) -> Any:
-        """The model's answer as text; or, for a list of prompts, a list of answers.
+        """Answers a prompt, or a list of them as one batch.
 
-        A prompt is a string, or a list of messages with a `role` and a `content`. A string goes
-        through the chat template if the model has one; `chat=False` continues it as it is.
+        Args:
+            prompt: A string, a list of messages with a `role` and a `content`, or a list of such
+                prompts.
+            max_new_tokens: The most to add. With the longest prompt, they must fit the context.
+            chat: Whether a string goes through the chat template, or is continued as it is. By
+                default it does if the model has one.
+            **sampling: Decoding is greedy unless `temperature` is above 0. Then `top_k` keeps that
+                many of the likeliest tokens, `top_p` keeps the fewest whose chances add up to it,
+                and an integer `seed` makes the draws repeatable.
+
+        Returns:
+            The answer as text, without the prompt; or, for a list of prompts, a list of answers.
+
+        Example:
+            >>> lm = jquant.load_model("tiny-llama", "int8")  # A folder, or a name on the Hub.
+            >>> answer = lm.generate("Why is the sky blue?", max_new_tokens=4)
+            >>> type(answer)
+            <class 'str'>
         """
         alone = not isinstance(prompt, list | tuple) or any(isinstance(p, Mapping) for p in prompt)
         prompts: Any = [prompt] if alone else prompt
@@ -123,12 +166,25 @@ class LanguageModel:
     def stream(
         self, prompt: Prompt, max_new_tokens: int = 64, *, chat: bool | None = None, **sampling: Any
     ) -> Iterator[str]:
-        """As `generate` for one prompt, yielding the text piece by piece."""
+        """As `generate` for one prompt, yielding the text as it comes.
+
+        Args:
+            prompt: A string, or a list of messages with a `role` and a `content`.
+            max_new_tokens, chat: As in `generate`.
+            **sampling: `temperature`, `top_k`, `top_p` and `seed`, as in `generate`.
+
+        Returns:
+            An iterator over the pieces of the answer.
+        """
         ids = self._stream_ids(self._tokenizer.encode(prompt, chat), max_new_tokens, **sampling)
         return self._tokenizer.decode(_before(self._stop_ids, ids))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a Hugging Face folder, with the tokenizer's files, that `load_model` opens."""
+        """Writes a Hugging Face folder, with the tokenizer's files, that `load_model` opens.
+
+        Args:
+            path: The folder. An older checkpoint there is replaced whole or not at all.
+        """
         files = saved_files(self._files, has_packed(self.params), self._decoder.settings.kv_cache)
         tensors = state_dict.to_state_dict(self._model, self.params, self._decoder.settings.split)
         hosts.save(functools.partial(write_checkpoint, path, files=files), tensors, self.params)

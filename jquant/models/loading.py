@@ -49,14 +49,24 @@ def load_model(
         dtype: The type of the activations. None is float32 on a CPU, and bfloat16 elsewhere.
         mesh: Its axis `model` splits the layers, `fsdp` spreads their storage, and any other
             splits the batch. Each process reads only what its own devices hold.
-        precision: As in `jquant.matmul`, and so is `implementation`.
+        precision, implementation: As in `jquant.matmul`, but fast by default.
         calibrate: Fits the weights to text: a file, a list of strings, token ids [windows, length],
             or `"self"`, for text that the model writes.
         activations: Whether to round activations and the cache as another library's checkpoint
             asks. They otherwise stay float, which is more accurate.
-        memory_budget: The most of the weights to keep on the device, in bytes or as `"2GB"`. The
-            rest stream in from `offload`: `"host"`, `"disk"` or a folder.
+        memory_budget: The most of the weights to keep on the device, in bytes or as `"2GB"`.
+        offload: Where the rest stream in from: `"host"`, `"disk"`, or a folder that exists. With a
+            budget, the default is `"disk"` on a CPU, and `"host"` elsewhere.
         progress: Is called with each layer's name, its number of weights, and the model's.
+
+    Returns:
+        A model with `params`, and the methods `generate`, `stream`, `generate_ids`, `logits`,
+        `apply`, `init_cache` and `save`.
+
+    Example:
+        >>> lm = jquant.load_model("tiny-llama", "int8")  # A folder, or a name on the Hub.
+        >>> lm.params["model"]["layers_0"]["mlp"]["up_proj"]["kernel"]
+        QuantArray(int8-g32-sym, float32[64, 64])
     """
     check_options(implementation, precision)
     config = None if config is None else as_config(config)

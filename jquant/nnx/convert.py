@@ -42,18 +42,31 @@ def quantize_model(
     key: jax.Array | None = None,
     donate: bool = False,
 ) -> M:
-    """A quantized copy of a model that was written with float layers.
+    """Quantizes an NNX model that was written with float layers.
 
     `Linear`, `LinearGeneral`, `Einsum`, attention and `Embed` use the fused kernels. Any other
     layer gets its weight decoded as it reads it, and `jquant.summary` says so.
 
     Args:
-        model: Weights that are packed already are kept.
-        config: A `QuantConfig`, a scheme, a dict or a path; None packs nothing more.
-        implementation: As in `jquant.matmul`, and so is `precision`.
+        model: An `nnx.Module`. Weights that are packed already are kept.
+        config: A `QuantConfig`, a scheme, a dict, a path, or the result of `training.moq_grids`.
+            None packs nothing more.
+        implementation, precision: As in `jquant.matmul`, for every fused layer.
         calibrate: Batches of real inputs, to which the weights are fitted. Each is the model's
             argument, or a tuple of its arguments.
-        key: As in `jquant.quantize_tree`, and so is `donate`.
+        key: Seeds stochastic rounding; by default the layers' names alone do.
+        donate: Frees the float weights that are packed, which leaves `model` unusable.
+
+    Returns:
+        A copy of the model, whose packed weights are `jquant.nnx.Packed` variables.
+
+    Example:
+        >>> from flax import nnx
+        >>> model = jquant.nnx.quantize_model(nnx.Linear(64, 64, rngs=nnx.Rngs(0)), "int8")
+        >>> model.kernel.get_value()
+        QuantArray(int8-g32-sym, float32[64, 64])
+        >>> model(jnp.ones((2, 64))).shape
+        (2, 64)
     """
     if not isinstance(model, nnx.Module):
         raise ValueError(

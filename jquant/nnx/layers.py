@@ -14,15 +14,22 @@ from jquant.transform.flax_layers import SchemeLike
 
 
 class Packed(nnx.Variable):
-    """Holds a QuantArray. It is no `nnx.Param`, so gradients and optimizers pass it by."""
+    """Holds a QuantArray. It is no `nnx.Param`, so gradients and optimizers pass it by.
+
+    It is built as any `nnx.Variable` is, and `get_value()` gives the QuantArray.
+    """
 
 
 class QuantLinear(nnx.Linear):
-    """`nnx.Linear` with a packed kernel. It takes the same arguments, and these.
+    """`nnx.Linear` with a packed kernel.
 
     Args:
+        in_features, out_features: The sizes of the last axis of the input, and of the output.
         scheme: How the kernel is packed. None accepts any packed kernel, and initializes nf4.
         implementation: As in `jquant.matmul`, and so is `precision`.
+        rngs: Seeds the first weights, and any stochastic rounding.
+        **options: The other keywords of `nnx.Linear`, such as `use_bias`, `dtype` and `precision`.
+            A `dot_general` of your own is refused.
     """
 
     def __init__(
@@ -54,9 +61,12 @@ class QuantEmbed(nnx.Embed):
     """`nnx.Embed` with a packed table, of which a call decodes only the rows asked for.
 
     Args:
+        num_embeddings, features: The number of rows, and the length of each.
         scheme: How the table is packed, along its features. None accepts any packed table, and
             initializes int8.
-        implementation: For `attend`, as in `jquant.matmul`; and so is `precision`.
+        implementation, precision: For `attend`, as in `jquant.matmul`.
+        rngs: Seeds the first table, and any stochastic rounding.
+        **options: The other keywords of `nnx.Embed`, such as `dtype` and `embedding_init`.
     """
 
     def __init__(
@@ -79,7 +89,15 @@ class QuantEmbed(nnx.Embed):
         return placed(flax_layers.embed(self._table(), inputs, self.dtype), out_sharding)
 
     def attend(self, query: jax.Array, out_sharding: Any = None) -> jax.Array:
-        """`query @ table.T` from the same packed table, for a tied output head."""
+        """`query @ table.T` from the same packed table, for a tied output head.
+
+        Args:
+            query: Activations [..., features].
+            out_sharding: If given, the result is resharded to it.
+
+        Returns:
+            Logits [..., num_embeddings].
+        """
         return _product(self, query, self._table().T, None, self.dtype, out_sharding)
 
     def _table(self) -> QuantArray:

@@ -35,9 +35,21 @@ class Row(NamedTuple):
 
 
 def summary(tree_or_model: Any) -> str:
-    """A table of every matrix with its scheme and size, and the total saving.
+    """Tells what was quantized, what was skipped, and what that saved.
 
-    Takes a tree of parameters, an NNX model, or what `load_model` returns.
+    Args:
+        tree_or_model: A tree of parameters, an NNX model, or what `load_model` returns.
+
+    Returns:
+        Text to print: a table of every matrix with its scheme and size, and the total saving.
+
+    Example:
+        >>> params = {"up": jquant.quantize(jnp.eye(64), "int8"), "down": jnp.eye(64)}
+        >>> print(jquant.summary(params))  # doctest: +ELLIPSIS
+        layer  shape  scheme         bits     size
+        down   64x64  float32       32.00  16.4 kB  skipped
+        up     64x64  int8-g32-sym   8.50   4.4 kB...
+        8,192 weights in 20.7 kB, 20.25 bits each: 1.6x smaller than 32.8 kB in float32
     """
     cache = tree_or_model._decoder.settings.kv_cache if hasattr(tree_or_model, "_decoder") else None
     return render(rows(tree_or_model)) + (f"\nKV cache: {cache}" if cache else "")

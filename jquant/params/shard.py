@@ -24,6 +24,15 @@ def shard(tree: Any, sharding: Any) -> Any:
         sharding: A `NamedSharding`, or a `PartitionSpec` on the current mesh; a prefix of the tree
             that holds these; a function from an array's dotted name and its shape to one; or a
             `Mesh`, to follow Flax's partitioning annotations and replicate the rest.
+
+    Returns:
+        A weight, tree or model like the one given, with the same values, on the mesh.
+
+    Example:
+        >>> mesh = jax.make_mesh((jax.device_count(),), ("model",))
+        >>> by_outputs = jax.NamedSharding(mesh, jax.P(None, "model"))
+        >>> jquant.shard(jquant.quantize(jnp.eye(64), "int8"), by_outputs).shape
+        (64, 64)
     """
     if trees.is_nnx(tree):
         return trees.map_state(lambda state: shard(state, sharding), tree)

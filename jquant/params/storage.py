@@ -26,8 +26,16 @@ from jquant.utils.errors import naming, suggest
 def save(path: str | os.PathLike[str], tree: Any) -> None:
     """Saves a tree of packed and float arrays, or an NNX model's state.
 
-    `path` becomes a folder, or one file if it ends in `.safetensors`. An older checkpoint there
-    is replaced whole or not at all. An array that is in the tree twice is stored once.
+    Args:
+        path: Becomes a folder, or one file if it ends in `.safetensors`. An older checkpoint there
+            is replaced whole or not at all.
+        tree: Any tree, or an NNX model. Its leaves may also be random keys, numbers, strings and
+            None. An array that is in it twice is stored once.
+
+    Example:
+        >>> jquant.save("checkpoint", {"kernel": jquant.quantize(jnp.eye(64), "int8"), "step": 7})
+        >>> jquant.load("checkpoint")
+        {'kernel': QuantArray(int8-g32-sym, float32[64, 64]), 'step': 7}
     """
     arrays: dict[int, tuple[str, Any]] = {}
     outline = _outline(trees.as_tree(tree), (), arrays)
@@ -46,6 +54,15 @@ def load(path: str | os.PathLike[str], *, like: Any = None, sharding: Any = None
             Without it, classes other than list and tuple come back as dicts.
         sharding: As in `jquant.shard`; by default, as the arrays of `like` are split. Each process
             reads only what its own devices hold.
+
+    Returns:
+        The tree or the model, with its packed weights still packed.
+
+    Example:
+        >>> weights = {"kernel": jquant.quantize(jnp.eye(64), "int8")}
+        >>> jquant.save("weights.safetensors", weights)
+        >>> jquant.load("weights.safetensors", like=weights)
+        {'kernel': QuantArray(int8-g32-sym, float32[64, 64])}
     """
     if trees.is_nnx(like):
         return trees.map_state(lambda state: load(path, like=state, sharding=sharding), like)

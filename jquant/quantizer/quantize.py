@@ -39,17 +39,28 @@ def quantize(
 
     Args:
         w: A float matrix [in, out], or a stack [..., in, out] of them.
-        scheme: Such as `"int4-g32"`.
+        scheme: A `Scheme`, or text for `Scheme.parse`, such as `"int4-g32"`.
         axis: The axis that groups run along, and that `matmul` should contract: one of the last
             two. Pass -1 for an embedding table, or for a torch weight [out, in].
         method: `"search"`, the default, tries several ranges for each group and keeps the one of
             least error. `"minmax"` spans each group's extremes, and is the default for stochastic
             rounding, which it keeps unbiased.
-        rounding: `"ties-to-even"` (the default), `"ties-away"` or `"stochastic"`.
+        rounding: `"ties-to-even"` (the default), `"ties-away"` or `"stochastic"`. Like `method`,
+            it replaces what a `Scheme` says.
         key: A `jax.random` key, for stochastic rounding.
+
+    Returns:
+        A `QuantArray` of `w`'s shape, which decodes to `w`'s type, or to float32 from float64.
 
     Raises:
         ValueError: If `w` holds NaN or infinity. Under `jit`, that group decodes as NaN instead.
+
+    Example:
+        >>> q = jquant.quantize(jnp.eye(64), "int8")
+        >>> q
+        QuantArray(int8-g32-sym, float32[64, 64])
+        >>> 8 * q.nbytes / q.size  # Bits a weight, with the scales.
+        8.5
     """
     scheme = Scheme.parse(scheme)
     scheme = dataclasses.replace(
@@ -134,6 +145,8 @@ def _quantize(
         return _quantize_chunk(chunk.T if transposed else chunk, scheme, chunk_key, importance)
 
     chunks = lax.map(lambda start: fit(start, width), jnp.arange(0, outputs - width + 1, width))
+    # Each part goes from [chunks, down, across] to [down, chunks * across]. Chunks hold whole
+    # panels and tiles, so they join with no repacking.
     parts = jax.tree.map(lambda part: part.swapaxes(0, 1).reshape(part.shape[1], -1), chunks)
     if rest := outputs % width:
         parts = jax.tree.map(lambda *both: jnp.hstack(both), parts, fit(outputs - rest, rest))
@@ -158,6 +171,7 @@ def _quantize_chunk(
     w: jax.Array, scheme: Scheme, key: jax.Array | None, importance: jax.Array | None
 ) -> dict[str, jax.Array]:
     inputs, outputs = w.shape
+    # A partial tile is padded with its own weights, which keep its extremes, and count for zero.
     weights = _split_tiles(w, scheme, mode="edge")
     finite = jnp.isfinite(weights)
     counts = jnp.ones_like(w) * (1 if importance is None else importance[:, None])
@@ -167,6 +181,7 @@ def _quantize_chunk(
 
     codes = _join_tiles(encode(tiles.positions(fit), scheme, key), scheme, inputs, outputs)
     codes = jnp.pad(codes, [(0, extra) for extra in padding_for(inputs, outputs)])
+    # Nothing can raise under `jit`, so a NaN scale marks the tile, for `_finished` to find.
     scale = jnp.where(finite.all(0), fit.scale, jnp.nan)
     grids = {"scale": scale} if fit.offset is None else {"scale": scale, "offset": fit.offset}
     shape, dtype = grid_shape(scheme.tile, inputs, outputs), scheme.row.scale_dtype

@@ -70,9 +70,17 @@ def quantize_tree(
 
     Args:
         variables: Linen variables or parameters, or an NNX state.
-        config: A `QuantConfig`, a scheme, a dict or a path.
+        config: A `QuantConfig`, a scheme, a dict, a path, or the result of `training.moq_grids`.
         key: Seeds stochastic rounding; by default the layers' names alone do.
         donate: Frees each float weight once it is packed, which leaves `variables` unusable.
+
+    Returns:
+        A tree of the same structure, with a `QuantArray` for each weight that the config packs.
+
+    Example:
+        >>> params = {"dense": {"kernel": jnp.eye(64), "bias": jnp.zeros(64)}}
+        >>> jquant.quantize_tree(params, "int8")["dense"]["kernel"]
+        QuantArray(int8-g32-sym, float32[64, 64])
     """
     leaves, structure = trees.flatten(variables)
     sites = {}

@@ -22,17 +22,21 @@ def fake_quantize(
     *,
     later: bool = False,
 ) -> jax.Array:
-    """Rounds `x` to `2**bits` levels, as DeepSpeed 0.6.5's MoQ does, and keeps its shape and type.
+    """Rounds `x` to `2**bits` levels, as DeepSpeed 0.6.5's MoQ does.
 
     The arithmetic is float32, and the derivative is that of `x` itself.
 
     Args:
+        x: A float array of any shape.
         bits: From 1 to 24. It may be traced.
         groups: How many pieces the flattened `x` is cut into, each with its own range.
         symmetric: Whether a range is centred on zero, or spans the group's extremes.
         key: A `jax.random` key makes the rounding stochastic.
         later: The form of later releases: an asymmetric grid holds zero, 2 bits are ternary, and
             1 bit is binary.
+
+    Returns:
+        The rounded values, with `x`'s shape and type.
     """
     x = jnp.asarray(x)
     if not jnp.issubdtype(x.dtype, jnp.floating):

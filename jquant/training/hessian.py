@@ -29,10 +29,14 @@ def eigenvalues(
 
     Args:
         loss: From a tree like `params` to a scalar.
+        params: The tree of parameters at which the Hessian is taken.
         blocks: Dotted module names, such as `["layers.0", "layers.1"]`.
         key: Seeds the first vector.
         **iteration: It stops after `max_iter` (100) products, or when the eigenvalue changes by
             under `tol` (0.01) of itself. `stability` (1e-6) is added to each vector's norm.
+
+    Returns:
+        Float32 [blocks], as `moq`'s `update` takes for `eigenvalues`.
     """
     settings = power_iteration(fields_of(iteration, optional=PowerIteration._fields))
     floats = named.floats(params)

@@ -64,8 +64,17 @@ def prepare_model(
 ) -> tuple[M, Any]:
     """Makes a float model's `Dense`, `DenseGeneral`, attention and `Embed` round as they train.
 
-    It takes what `jquant.linen.quantize_model` does, and gives `(module, variables)`. The
-    parameters are the same float ones.
+    Args:
+        module: The outermost module.
+        variables: As `apply` takes them, with float weights.
+        config: `"a8w8linear"`, `"a8w4linear"`, `"fp8linear"`, or any scheme or config.
+        *args: What `apply` takes after the variables. The call is traced to learn the layers, and
+            not run.
+        **kwargs: The keywords of that call, such as `method` or `rngs`.
+
+    Returns:
+        `(module, variables)`. The parameters are the same float ones. Any static scales are in the
+        collection "batch_stats", and a call trains them if that is mutable.
     """
     module = _as_written(module)
     recipes: dict[str, Recipe] = {}
@@ -84,7 +93,15 @@ def prepare_model(
 def pack_model(module: M, variables: Mapping[str, Any], *args: Any, **kwargs: Any) -> tuple[M, Any]:
     """Packs each layer that trained in low precision, so that it gives what it gave in evaluation.
 
-    The arguments and the result are those of `jquant.linen.quantize_model`, less the config.
+    Args:
+        module: From `prepare_model`, or one that is written with `TrainableDense`.
+        variables: The trained ones, with their "batch_stats".
+        *args: What `apply` takes after the variables. The call is traced, and not run.
+        **kwargs: The keywords of that call; and `implementation` and `precision`, as in
+            `jquant.linen.quantize_model`.
+
+    Returns:
+        `(module, variables)`, as `jquant.linen.quantize_model` gives them.
     """
     stats = traverse_util.flatten_dict(variables.get(_STATS, {}))
     states = {

@@ -28,13 +28,23 @@ Model = TypeVar("Model")
 def init_adapters(
     model: Any, key: jax.Array, rank: int = 8, match: str | Sequence[str] = "*"
 ) -> dict[str, dict[str, jax.Array]]:
-    """Adapters that change nothing yet: `{layer: {"down": [in, rank], "up": [rank, out]}}`.
-
-    They are a plain tree, for `jax.grad`, optax and `jquant.save`.
+    """Makes low-rank adapters for a model's packed weights. They change nothing yet.
 
     Args:
         model: An NNX model, or a tree of parameters, with packed weights.
-        match: Globs over layer names, as in a config. `"*"` leaves embeddings out.
+        key: A `jax.random` key, which seeds each `down`. Each `up` starts at zero.
+        rank: The inner size of each adapter.
+        match: A glob over layer names, as in a config, or several. `"*"` leaves embeddings out.
+
+    Returns:
+        `{layer: {"down": [in, rank], "up": [rank, out]}}` in float32, with a stack's axes in front.
+        It is a plain tree, for `jax.grad`, optax and `jquant.save`.
+
+    Example:
+        >>> frozen = {"mlp": {"kernel": jquant.quantize(jnp.eye(64), "int8")}}
+        >>> adapters = jquant.training.init_adapters(frozen, jax.random.key(0), rank=4)
+        >>> jax.tree.map(jnp.shape, adapters)
+        {'mlp': {'down': (64, 4), 'up': (4, 64)}}
     """
     rank, weights = positive("rank", rank), _weights(model)
     patterns = [match] if isinstance(match, str) else match
@@ -48,9 +58,24 @@ def init_adapters(
 
 
 def with_adapters(model: Model, adapters: Adapters, scale: float = 1.0) -> Model:
-    """The model or tree, in which each adapted weight acts as `weight + scale * down @ up`.
+    """Attaches adapters. Nothing is decoded or copied, so call it inside the loss.
 
-    Nothing is decoded or copied, so call it inside the loss. PEFT's `scale` is alpha / rank.
+    Args:
+        model: An NNX model, or a tree of parameters, with packed weights. It is not changed.
+        adapters: As `init_adapters` gives them.
+        scale: Multiplies what the adapters add. PEFT's is alpha / rank.
+
+    Returns:
+        The model or tree, in which each adapted weight acts as `weight + scale * down @ up`.
+
+    Example:
+        >>> frozen = {"mlp": {"kernel": jquant.quantize(jnp.eye(64), "int8")}}
+        >>> adapters = jquant.training.init_adapters(frozen, jax.random.key(0), rank=4)
+        >>> def loss(adapters, x):
+        ...     params = jquant.training.with_adapters(frozen, adapters)
+        ...     return (x @ params["mlp"]["kernel"]).sum()
+        >>> jax.jit(jax.grad(loss))(adapters, jnp.ones((2, 64)))["mlp"]["up"].shape
+        (4, 64)
     """
     return _changed(model, adapters, scale, lambda q: q)
 
@@ -58,9 +83,21 @@ def with_adapters(model: Model, adapters: Adapters, scale: float = 1.0) -> Model
 def merge_adapters(
     model: Model, adapters: Adapters, scale: float = 1.0, *, scheme: str | Scheme | None = None
 ) -> Model:
-    """As `with_adapters`, with each sum packed anew: by `scheme`, or else as its weight was.
+    """Adds each adapter to its weight, and packs the sum anew.
 
-    That rounds the sum, so a scheme with more bits keeps more of what was learnt.
+    Args:
+        model, adapters, scale: As in `with_adapters`.
+        scheme: How to pack each sum; by default, as its weight was. That rounds the sum, so a
+            scheme with more bits keeps more of what was learnt.
+
+    Returns:
+        The model or tree, with ordinary packed weights that `jquant.save` takes.
+
+    Example:
+        >>> frozen = {"mlp": {"kernel": jquant.quantize(jnp.eye(64), "int8")}}
+        >>> adapters = jquant.training.init_adapters(frozen, jax.random.key(0), rank=4)
+        >>> jquant.training.merge_adapters(frozen, adapters)
+        {'mlp': {'kernel': QuantArray(int8-g32-sym, float32[64, 64])}}
     """
     scheme = None if scheme is None else Scheme.parse(scheme)
     return _changed(model, adapters, scale, lambda q: _lying_as(q, _merged(q, scheme or q.scheme)))

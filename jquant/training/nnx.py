@@ -32,10 +32,13 @@ M = TypeVar("M", bound=nnx.Module)
 
 
 class TrainableLinear(nnx.Linear):
-    """`nnx.Linear` with a float kernel that it rounds at each call. It also takes:
+    """`nnx.Linear` with a float kernel that it rounds at each call.
 
     Args:
+        in_features, out_features: The sizes of the last axis of the input, and of the output.
         scheme: `"a8w8linear"`, `"a8w4linear"`, `"fp8linear"`, any scheme, or a config with one.
+        **rest: The other keywords of `nnx.Linear`, of which `rngs` is required. A `dot_general` of
+            your own is refused.
     """
 
     def __init__(
@@ -47,8 +50,16 @@ class TrainableLinear(nnx.Linear):
 
 
 def prepare_model(model: M, config: ConfigLike) -> M:
-    """A copy of a float model whose `Linear`, `LinearGeneral`, attention and `Embed` round as they
-    train. The parameters are the same float ones."""
+    """Makes a float model's `Linear`, `LinearGeneral`, attention and `Embed` round as they train.
+
+    Args:
+        model: An `nnx.Module` with float weights.
+        config: `"a8w8linear"`, `"a8w4linear"`, `"fp8linear"`, or any scheme or config.
+
+    Returns:
+        A copy of the model, with the same float parameters. Any static scales are
+        `nnx.BatchStat`s, which calls train until `model.eval()`.
+    """
 
     def plan(sites: Sequence[Site]) -> list[Any]:
         layers = dict(_layers(prepared))
@@ -66,7 +77,12 @@ def prepare_model(model: M, config: ConfigLike) -> M:
 def pack_model(model: M, **options: Any) -> M:
     """Packs each layer that trained in low precision, so that it gives what it gave in evaluation.
 
-    The options and the result are those of `jquant.nnx.quantize_model`.
+    Args:
+        model: From `prepare_model`, or one that is written with `TrainableLinear`.
+        **options: `implementation` and `precision`, as in `jquant.nnx.quantize_model`.
+
+    Returns:
+        A packed copy of the model, as `jquant.nnx.quantize_model` gives one.
     """
     model, recipes = nnx.clone(model, graph=True), {}
     states: dict[str, Tracked] = {}

@@ -30,12 +30,16 @@ _SMALL_TILE = 16
 
 
 def moq_grids(state: Any) -> Packer:
-    """A config for `quantize_tree` and both `quantize_model`s, that packs with no further loss.
+    """Lets the weights that `moq` trained be packed with no further loss.
 
     Each weight keeps the grid that `moq` last rounded it to. One that it never rounded stays float.
 
     Args:
         state: An optimizer's state that holds `moq`'s, or an `nnx.Optimizer`.
+
+    Returns:
+        A config for `quantize_tree` and both Flax `quantize_model`s. Give them the parameters of
+        the same step as `state`. With it, their `donate` has no effect.
     """
     nodes = jax.tree.leaves(getattr(state, "opt_state", state), is_leaf=_is_moq)
     if not (states := list(filter(_is_moq, nodes))):

@@ -19,9 +19,17 @@ from jquant.utils.errors import naming
 
 
 def straight_through(params: Any, config: ConfigLike, *, key: jax.Array | None = None) -> Any:
-    """The float tree that `quantize_tree(params, config)` stands for, with `params`' derivatives.
+    """Rounds float parameters as packing them would, and passes their derivatives through.
 
-    Call it inside the loss, to train any model toward any scheme. `key` seeds stochastic rounding.
+    Call it inside the loss, to train any model toward any scheme.
+
+    Args:
+        params: A tree of parameters, as `quantize_tree` takes.
+        config: A `QuantConfig`, a scheme, a dict or a path. It must not round activations.
+        key: Seeds stochastic rounding.
+
+    Returns:
+        The float tree that `quantize_tree(params, config)` stands for, with `params`' derivatives.
     """
     floats, new = named.floats(params), {}
     for name, q in named.leaves(quantize_tree(params, config, key=key)).items():

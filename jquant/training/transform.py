@@ -25,8 +25,7 @@ class MoQState(NamedTuple):
         any_precision_switch: Whether the next step will drop a width.
         overflows: How many steps have overflowed.
         eigenvalues: Each block's, as a share of the largest; 0 until one is known.
-
-    The other fields are private.
+        steps, clock, grids, floats: Private.
     """
 
     bits: Tensors
@@ -51,18 +50,33 @@ def moq(
     Args:
         config: A DeepSpeed config with `quantize_training` or `compression_training`, as a dict or
             a path. It keeps DeepSpeed's units. Only `keep_floats`, `seed` and `verbose` go with it.
-        target_bits: The last width. `start_bits` (16) is the first.
+        **options: The keywords below. With no config, `target_bits` is required.
+
+    Keyword Args:
+        start_bits, target_bits: The first width (16) and the last, from 1 to 24.
         period: The width falls by one at `period` (100) steps, then at twice that, four times...
         offset: The step at which rounding starts, and from which `period` counts (0).
-        groups: As in `fake_quantize`; so are `symmetric` and `later`.
-        rounding: `"nearest"`, or `"stochastic"`, which `seed` seeds.
+        groups, symmetric, later: As in `fake_quantize`.
+        rounding, seed: `"nearest"`, or `"stochastic"`, which `seed` (0) seeds.
         change_ratio: Turns on a blend with the unrounded weight, whose share is 1 at each drop and
             falls by this much a step.
         keep_floats: Adds the updates to a float32 copy, so that those under half a step count.
         blocks: Dotted module names. Each gets its own schedule, which its eigenvalue slows.
         eigenvalue_every: Computes eigenvalues only before a drop on a multiple of this step (1).
-            `max_iter`, `tol` and `stability` are as in `eigenvalues`.
+        max_iter, tol, stability: As in `eigenvalues`.
         verbose: Prints each drop.
+
+    Returns:
+        An optax transformation, whose state is a `MoQState`. `moq_grids` packs what it trained.
+
+    Example:
+        >>> import optax
+        >>> moq = jquant.training.moq(start_bits=8, target_bits=4, period=1)
+        >>> optimizer = optax.chain(optax.sgd(0.1), moq)
+        >>> params = grads = {"kernel": jnp.eye(64)}
+        >>> updates, state = optimizer.update(grads, optimizer.init(params), params)
+        >>> int(optax.tree.get(state, "bits")["kernel"])
+        7
     """
     settings = read_moq(config, options)
     return optax.GradientTransformationExtraArgs(

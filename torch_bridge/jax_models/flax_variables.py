@@ -38,11 +38,20 @@ def to_flax(
     A tied tensor appears once, under its embedding's name.
 
     Args:
+        module: The torch model.
         rename: A dict of dotted words to replace in each name, such as `{"fc1": "Dense_0"}`, or
             a function from name to name. Leaves have Flax's names by then, as in `fc1.kernel`.
         scanned: The lists of layers to stack as `nn.scan` does, by their names after renaming.
-        like: Variables, real or abstract, or an NNX model. The result is a new one of its kind,
-            stacked where it is, and every tensor that is missing or extra is an error.
+        like: Variables, real or abstract, or an NNX model, which then shows what is stacked, in
+            place of `scanned`. Every tensor that is missing or extra is an error.
+
+    Returns:
+        A dict of collections, such as "params"; or with `like`, a new one of its kind.
+
+    Example:
+        >>> model = torch.nn.ModuleDict({"fc": torch_bridge.QuantLinear(64, 16, scheme="int4")})
+        >>> torch_bridge.to_flax(model, rename={"fc": "Dense_0"})["params"]["Dense_0"]["kernel"]
+        QuantArray(int4-g32-sym, float32[64, 16])
     """
     groups = slots_of(module, rename)
     if like is None:
@@ -60,13 +69,24 @@ def to_flax(
 
 
 def from_flax(variables: Any, module: Model, *, rename: Rename = None) -> Model:
-    """Loads linen variables or parameters, or an NNX model or state, in place. Returns `module`.
+    """Loads a Flax model's weights into a torch model, in place.
 
     A packed weight makes its layer a packed one, and a float weight is quantized if its layer is.
     Scanned stacks are found by their shapes. Every tensor that is missing or extra is an error.
 
     Args:
+        variables: Linen variables or parameters, or an NNX model or state.
+        module: The same model, written in torch.
         rename: The same as for `to_flax`: from torch's names to Flax's.
+
+    Returns:
+        `module` itself.
+
+    Example:
+        >>> variables = {"params": {"fc": {"kernel": jquant.quantize(jnp.eye(64), "int8")}}}
+        >>> model = torch.nn.ModuleDict({"fc": torch.nn.Linear(64, 64, bias=False)})
+        >>> print(torch_bridge.from_flax(variables, model).fc.scheme)
+        int8-g32-sym
     """
     leaves, _ = trees.flatten(trees.as_tree(variables))
     groups = slots_of(module, rename)

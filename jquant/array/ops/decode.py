@@ -21,7 +21,20 @@ Spread = Callable[[jax.Array, int, int], jax.Array]
 
 
 def dequantize(q: QuantArray, dtype: DTypeLike | None = None) -> jax.Array:
-    """The float weight, as `dtype` or else as `q.dtype`."""
+    """Decodes a packed weight.
+
+    Args:
+        q: The packed weight.
+        dtype: Of the result: float32, bfloat16 or float16. By default, `q.dtype`.
+
+    Returns:
+        The float weight, of `q`'s shape.
+
+    Example:
+        >>> w = jquant.dequantize(jquant.quantize(jnp.eye(64), "int8"))
+        >>> bool(jnp.allclose(w, jnp.eye(64), atol=0.01))
+        True
+    """
     check(q)
     return add_values(_dequantize(frozen(q if dtype is None else q.astype(dtype))), q)
 
@@ -31,7 +44,20 @@ def take(
 ) -> jax.Array:
     """`jnp.take(dequantize(q), indices, axis)`, decoding only the rows or experts asked for.
 
-    As there, a negative index counts from the end, and one out of range gives NaN.
+    Args:
+        q: A table [rows, features], a stack of experts [experts, in, out], or any packed weight.
+        indices: Integers of any shape. A negative one counts from the end, and one out of range
+            gives NaN.
+        axis: The axis that `indices` counts along.
+        dtype: Of the result. By default, `q.dtype`.
+
+    Returns:
+        A float array of `q`'s shape, with `axis` replaced by the shape of `indices`.
+
+    Example:
+        >>> table = jquant.quantize(jnp.eye(64), "int8", axis=-1)
+        >>> jquant.take(table, jnp.array([3, 5])).shape
+        (2, 64)
     """
     check(q)
     if axis not in range(-q.ndim, q.ndim):
@@ -95,6 +121,7 @@ def _take_outputs(q: QuantArray, indices: jax.Array) -> jax.Array:
 
 def _take_inputs(q: QuantArray, indices: jax.Array) -> jax.Array:
     if side := _hadamard(q):
+        # An input depends on its whole Hadamard block, so this is [indices * side, out].
         blocks = _stored_inputs(q, (indices[:, None] // side * side + jnp.arange(side)).ravel())
         blocks = rotated(blocks, side, axis=0)
         values = blocks[jnp.arange(len(indices)) * side + indices % side]
@@ -106,6 +133,7 @@ def _take_inputs(q: QuantArray, indices: jax.Array) -> jax.Array:
 def _stored_inputs(q: QuantArray, indices: jax.Array) -> jax.Array:
     _, outputs = matrix_size(q)
     at = indices if q.order is None else jnp.argsort(q.order)[indices]
+    # Inputs share words, so the block of each is unpacked whole: [indices, 32, padded out].
     blocks = LAYOUTS[q.spec.layout].unpack(q.codes[at // BLOCK, None], q.scheme.bits)
     codes = blocks[jnp.arange(len(at)), at % BLOCK, :outputs]
 

@@ -43,6 +43,15 @@ def matmul(
             blocks of 32, and on a GPU from float32 to bfloat16.
         index: For a stack [members, in, out], the member that each row multiplies: integers that
             broadcast to `x.shape[:-1]`. As in `take`, one out of range gives NaN.
+
+    Returns:
+        The product [..., out], in the type that `x` and `q.dtype` promote to.
+
+    Example:
+        >>> x, q = jnp.ones((2, 64)), jquant.quantize(jnp.eye(64), "int8")
+        >>> y = jquant.matmul(x, q)  # Or `x @ q`.
+        >>> y.shape, bool(jnp.allclose(y, x, atol=0.01))
+        ((2, 64), True)
     """
     if index is None:
         return matmul_each(x, [q], implementation=implementation, precision=precision)[0]

@@ -12,10 +12,16 @@ _FASTEST = "panels"  # The kernels of the CPU and of the GPU read the same one.
 
 
 def relayout(tree: Any) -> Any:
-    """The tree, with the codes of each packed weight in the order that the kernels read.
+    """Puts the codes of each packed weight in the order that the kernels read.
 
     Values never change. `quantize` and `load` give that order already, on every platform, so
     their weights are returned as they are, with no copy.
+
+    Args:
+        tree: A `QuantArray`, or any tree that holds some.
+
+    Returns:
+        A tree of the same structure. Its other leaves are untouched.
     """
     return jax.tree.map(_relayout, tree, is_leaf=is_packed)
 

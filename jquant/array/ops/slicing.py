@@ -34,6 +34,19 @@ def concatenate(weights: Sequence[QuantArray], axis: int = -1) -> QuantArray:
     """`jnp.concatenate` for packed weights of one scheme, such as the parts of a fused q, k and v.
 
     Where a seam falls inside a tile, the result has smaller tiles, and repeats their scales.
+
+    Args:
+        weights: One or more, of one format, dtype and grouped axis. Their shapes may differ only
+            along `axis`.
+        axis: The axis to join along. It may be that of a stack.
+
+    Returns:
+        One packed weight. Nothing is rounded again, so every value stays as it was.
+
+    Example:
+        >>> k = v = jquant.quantize(jnp.eye(64), "int8")
+        >>> jquant.concatenate([k, v])
+        QuantArray(int8-g32-sym, float32[64, 128])
     """
     if not weights:
         raise ValueError("concatenate needs one or more packed weights.")
@@ -47,6 +60,19 @@ def split(q: QuantArray, sections: int | Sequence[int], axis: int = -1) -> list[
     """`jnp.split` for a packed weight: into a number of equal pieces, or at the given indices.
 
     A piece that starts inside a tile has smaller tiles, and repeats their scales.
+
+    Args:
+        q: The packed weight.
+        sections: A count that divides the axis, or the ascending indices to cut at.
+        axis: The axis to cut. It may be that of a stack.
+
+    Returns:
+        A list of packed weights. Nothing is rounded again, so every value stays as it was.
+
+    Example:
+        >>> fused = jquant.quantize(jnp.eye(64), "int8")
+        >>> [piece.shape for piece in jquant.split(fused, [48])]
+        [(64, 48), (64, 16)]
     """
     check(q)
     inner, size = _inner_axis(q, axis), q.shape[axis]
@@ -61,7 +87,17 @@ def split(q: QuantArray, sections: int | Sequence[int], axis: int = -1) -> list[
 
 
 def update_slice(q: QuantArray, piece: QuantArray, start: int, axis: int = -1) -> QuantArray:
-    """`q` with `piece` in place of as much of it, from `start` on. Loads one shard at a time."""
+    """Replaces part of a packed weight, so that its shards can be loaded one at a time.
+
+    Args:
+        q: The packed weight. It is not changed.
+        piece: Of `q`'s format, dtype and grouped axis, and of its shape except along `axis`.
+        start: Where `piece` begins, from 0 up. All of it must fit.
+        axis: The axis that `start` counts along.
+
+    Returns:
+        `q` with `piece` in place of as much of it. Nothing is rounded again.
+    """
     check(q)
     check(piece)
     _check_alike(q, piece, axis)
@@ -80,6 +116,7 @@ def _inner_axis(q: QuantArray, axis: int) -> int:
     if q.spec.shards is not None:
         raise ValueError(f"{q!r} is sharded. Gather it first, by jquant.shard with an empty spec.")
     axis = axis % q.ndim - q.ndim
+    # The parts are [in, out] even if the weight is transposed, so -2 and -1 then trade places.
     axis = -3 - axis if axis >= -2 and q.spec.transposed else axis
     if axis == -2 and q.order is not None:
         raise ValueError(f"The inputs of {q!r} are permuted. Cut or join it along its outputs.")
@@ -122,7 +159,9 @@ def _slice(q: QuantArray, start: int, stop: int, axis: int) -> QuantArray:
         side = tile_sizes(q.spec.tile(name), *size)[axis]
         first, count = start // side, -(-(stop - start) // side)
         grids[name] = lax.slice_in_dim(getattr(q, name), first, first + count, axis=axis)
+    # The end of the axis counts as a seam, since only padding lies past it.
     if _are_seams(q, [start, stop % length], axis):
+        # Along this axis of the codes, a block takes 1 word, and a panel 16 * bits.
         words = q.codes.shape[axis] * _UNITS[axis] // (length + q.spec.padding[axis])
         first, last = (-(-end // _UNITS[axis]) * words for end in (start, stop))
         codes = lax.slice_in_dim(q.codes, first, last, axis=axis)
@@ -159,6 +198,7 @@ def _tile_from(tile: Tile, size: tuple[int, int], start: int, stop: int, axis: i
     sides = list(tile_sizes(tile, *size))
     if start % sides[axis] == 0 or start // sides[axis] == (stop - 1) // sides[axis]:
         return tile
+    # The old edges now lie at multiples of the side less `start`. This divides them all.
     sides[axis] = math.gcd(sides[axis], start)
     return sides[0], sides[1]
 
@@ -190,6 +230,7 @@ def _retiled(q: QuantArray, tiles: list[Tile]) -> QuantArray:
     for name, axis in itertools.product(list(grids), (-2, -1)):
         old, side = (tile_sizes(each.spec.tile(name), *size)[axis] for each in (q, new))
         if old != side:
+            # Each new tile lies within one old tile, and copies its entry.
             grids[name] = grids[name].take(jnp.arange(0, size[axis], side) // old, axis)
     return dataclasses.replace(new, **grids)
 
