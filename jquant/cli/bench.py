@@ -16,12 +16,41 @@ _COUNT = click.IntRange(1)
 @click.argument("model", required=False)
 @click.option("--quant", help=f"{QUANT_HELP} With no MODEL, a scheme; by default every format.")
 @click.option(
-    "--rows", type=_COUNT, multiple=True, default=[1, 4, 16, 64, 512], help="Of a product."
+    "--rows",
+    type=_COUNT,
+    multiple=True,
+    default=[1, 4, 16, 64, 512],
+    show_default=True,
+    help="With no MODEL, the rows of activations in a product. May be repeated.",
 )
-@click.option("--size", type=_COUNT, default=4096, show_default=True, help="Of a product's weight.")
-@click.option("--batch", type=_COUNT, default=1, show_default=True)
-@click.option("--context", type=_COUNT, default=128, show_default=True)
-@click.option("--rounds", type=_COUNT, default=5, show_default=True)
+@click.option(
+    "--size",
+    type=_COUNT,
+    default=4096,
+    show_default=True,
+    help="With no MODEL, the side of the square weight.",
+)
+@click.option(
+    "--batch",
+    type=_COUNT,
+    default=1,
+    show_default=True,
+    help="With MODEL, how many sequences run at once.",
+)
+@click.option(
+    "--context",
+    type=_COUNT,
+    default=128,
+    show_default=True,
+    help="With MODEL, the tokens in each prompt.",
+)
+@click.option(
+    "--rounds",
+    type=_COUNT,
+    default=5,
+    show_default=True,
+    help="How many timings each figure is the median of.",
+)
 @json_option
 def bench(
     model: str | None,

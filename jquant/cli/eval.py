@@ -23,10 +23,28 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--quant", "configs", multiple=True, help=f"{QUANT_HELP} May be repeated.")
 @click.option("--calibrate", metavar="FILE|self", help="Calibrate each --quant on this text.")
 @click.option("--checkpoint", "saved", multiple=True, help="MODEL, quantized. May be repeated.")
-@click.option("--windows", type=click.IntRange(1), default=8, show_default=True)
-@click.option("--length", type=click.IntRange(2), default=512, show_default=True, help="Of each.")
-@click.option("--precision", type=click.Choice(["fast", "exact"]), default="fast")
-@click.option("--plot", type=_FILE, help="Draw KL against size, and error by layer.")
+@click.option(
+    "--windows",
+    type=click.IntRange(1),
+    default=8,
+    show_default=True,
+    help="How many windows of the text to measure on.",
+)
+@click.option(
+    "--length",
+    type=click.IntRange(2),
+    default=512,
+    show_default=True,
+    help="The tokens in each window.",
+)
+@click.option(
+    "--precision",
+    type=click.Choice(["fast", "exact"]),
+    default="fast",
+    show_default=True,
+    help="Of the quantized models: 'fast' lets the kernels round the activations.",
+)
+@click.option("--plot", type=_FILE, help="Draw KL against size, and error by layer, in this file.")
 @json_option
 def evaluate(
     model: str,

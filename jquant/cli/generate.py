@@ -16,17 +16,40 @@ from jquant.utils.errors import printable
 @click.argument("model")
 @click.option("--prompt", "-p", required=True, help="The question, or the text to continue.")
 @click.option("--quant", help=f"{QUANT_HELP} By default the weights stay as they are.")
-@click.option("--max-new-tokens", "-n", type=click.IntRange(1), default=256, show_default=True)
+@click.option(
+    "--max-new-tokens",
+    "-n",
+    type=click.IntRange(1),
+    default=256,
+    show_default=True,
+    help="The most tokens to write. The default shrinks to fit the context.",
+)
 @click.option("--temperature", type=float, help="Sample, where the default is greedy.")
-@click.option("--top-k", type=int)
-@click.option("--top-p", type=float)
-@click.option("--seed", type=int)
+@click.option(
+    "--top-k", type=int, help="With --temperature, keep this many of the likeliest tokens."
+)
+@click.option(
+    "--top-p",
+    type=float,
+    help="With --temperature, keep the fewest tokens whose chances add up to this.",
+)
+@click.option("--seed", type=int, help="Make sampling repeatable. By default each run differs.")
 @click.option("--chat/--no-chat", default=None, help="By default, chat if there is a template.")
 @click.option(
-    "--precision", type=click.Choice(["fast", "exact"]), default="fast", show_default=True
+    "--precision",
+    type=click.Choice(["fast", "exact"]),
+    default="fast",
+    show_default=True,
+    help="'fast' lets the kernels round the activations; 'exact' does not.",
 )
-@click.option("--dtype", type=click.Choice(["float32", "bfloat16", "float16"]))
-@click.option("--activations", is_flag=True, help="Round them as an imported checkpoint asks.")
+@click.option(
+    "--dtype",
+    type=click.Choice(["float32", "bfloat16", "float16"]),
+    help="The type of the activations. By default float32 on a CPU, and bfloat16 elsewhere.",
+)
+@click.option(
+    "--activations", is_flag=True, help="Round activations as an imported checkpoint asks."
+)
 @click.option(
     "--memory-budget", metavar="SIZE", help="Keep this much of the weights, such as 2GB, in memory."
 )
