@@ -55,6 +55,8 @@ class Curvature(NamedTuple):
         solve = functools.partial(solve_triangular, jnp.linalg.cholesky(self.matrix), lower=True)
         first, second = (solve(self.arranged(b)) for b in (first, second))
         mean = (first + second) / 2
+        # Both are [padded in, out]. Their noises are independent, so the product of the two
+        # estimates the energy of the signal alone, for each direction.
         signal, total = (first * second).sum(1), jnp.square(mean).sum(1)
         trusted = jnp.where(signal > 0, signal / total, 0)[:, None] * mean
         return self.restored(solve(trusted, trans="T"))
@@ -71,6 +73,7 @@ def curvature_of(moment: jax.Array, rows: int) -> Curvature:
     order, padding = jnp.argsort(-energy), -len(moment) % BLOCK
     damped = (moment + jnp.diag(damping))[order][:, order]
     matrix = block_diag(damped, jnp.eye(padding))
+    # Cholesky gives a lower triangle. Reversing both axes before and after gives the upper one.
     return Curvature(order, matrix, jnp.linalg.cholesky(matrix[::-1, ::-1])[::-1, ::-1])
 
 
@@ -85,6 +88,8 @@ def _recoded(q: QuantArray, w: jax.Array, curvature: Curvature, scheme: Scheme) 
     w, errors = w - offset, jnp.zeros_like(w)
     # First each input answers for those before it, and then once more for all the others.
     for coupling in curvature.root, curvature.matrix:
+        # [padded in, padded in]: row j is how far input j should move for each other input's error.
+        # From the root it is strictly lower triangular, and so sees only the earlier inputs.
         feedback = (coupling / jnp.diag(coupling) - jnp.eye(len(coupling))).T
         errors = _sweep(w, scale, errors, feedback, scheme)
     codes = encode(curvature.restored(_positions(w - errors, scale)), scheme, None)
@@ -101,6 +106,8 @@ def _sweep(
         rows, steps, old, ours = (
             lax.dynamic_slice_in_dim(whole, start, BLOCK) for whole in (w, scale, errors, feedback)
         )
+        # One large product, [32, in] by [in, out], serves the block. Each row then needs only what
+        # has changed within the block since: [32] by [32, out].
         targets = rows + jnp.matmul(ours, errors, precision="highest")
         within = lax.dynamic_slice_in_dim(ours, start, BLOCK, axis=1)
 

@@ -41,6 +41,7 @@ class Moments:
         A layer that adds to a sum answers for all that the sum has lost.
         """
         if (residual := self._product.residual) is None:
+            # The drifts, [in, in], do not depend on w, so layers with one input share them.
             return self.curvature.solve_agreed(*(_matmul(drift, w) for drift in self._drifts))
         ideal, real = (self._weighted(stream[residual]) for stream in self._streams)
         lost = map(functools.partial(_lost_from_sum, w), self._lost(), ideal, real)

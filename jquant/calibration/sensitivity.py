@@ -96,7 +96,10 @@ def predicted_costs(
         advance(f"batch {index + 1}", len(weights))
     costs = np.zeros((len(weights), len(schemes)))
     for index, importance, left in _importances(program, weights, batches):
+        # [in]: what a unit of squared error costs at each input. Compensation lowers that for
+        # products, but not for lookups.
         prices = left * gradients.inputs[index] + gradients.lookups[index] / len(importance)
+        # [in, _TRIED]. Outputs are drawn by their squared gradients, so a plain mean weighs them.
         w = weights[index].matrix(0)[:, _in_proportion(gradients.outputs[index])]
         costs[index] = [prices @ _errors(w, importance, scheme) for scheme in schemes]
         advance(weights[index].name)
@@ -131,6 +134,8 @@ def _errors(w: jax.Array, importance: jax.Array, scheme: Scheme) -> jax.Array:
 def _loss_gradient(logits: jax.Array, key: jax.Array) -> jax.Array:
     chances = jax.nn.softmax(logits)
     draws = jax.random.uniform(key, (*logits.shape[:-1], 1))
+    # Cross-entropy's gradient, [..., vocabulary], for the token at which the chances add up to the
+    # draw.
     return chances - jax.nn.one_hot((chances.cumsum(-1) < draws).sum(-1), logits.shape[-1])
 
 

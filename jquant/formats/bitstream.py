@@ -37,6 +37,8 @@ def to_panels(stream: np.ndarray, bits: int) -> np.ndarray:
     blocks = words.shape[-2]
     panels = aligned_empty((*stack, blocks, words.shape[-3] * bits), np.dtype(np.uint32))
     for start in range(0, outputs, _CHUNK):
+        # [..., blocks, bits, outputs]. If the width is a power of two, its one plane is the stream
+        # itself, and whole words move. Any other width is unpacked, and cut into planes.
         chunk = np.moveaxis(words[..., start : start + _CHUNK, :, :], -3, -1)
         if bits not in layout.planes(bits):
             chunk = layout.pack_blocks(_cut(np.ascontiguousarray(chunk), bits), bits)
@@ -58,6 +60,7 @@ def from_panels(panels: np.ndarray, bits: int, inputs: int, outputs: int) -> np.
         words[..., start : start + _CHUNK, :, :] = np.moveaxis(chunk, -1, -3)
     stream = words.reshape(*stack, width // bits, blocks * bits).view(np.uint8)
     stream = np.ascontiguousarray(stream[..., :outputs, : stream_bytes(inputs, bits)])
+    # The last byte may hold bits of the padding's codes, which must not reach a file.
     stream[..., -1] &= 0xFF >> (-inputs * bits % 8)
     return stream
 
@@ -93,6 +96,7 @@ def _cut(words: np.ndarray, bits: int) -> np.ndarray:
     """Stream words [..., bits, lanes] to codes [..., 32, lanes]."""
     word, shift = np.divmod(np.arange(BLOCK, dtype=np.uint32) * bits, 32)
     codes = words[..., word, :] >> shift[:, None]
+    # A code that crosses the end of a word has its high bits at the start of the next.
     split = shift + bits > 32
     codes[..., split, :] |= words[..., word[split] + 1, :] << (32 - shift[split, None])
     return codes & 2**bits - 1

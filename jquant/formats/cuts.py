@@ -121,6 +121,7 @@ def tile_side(cut: Cut, side: int | None) -> int | None:
     """The side of a shard's tiles: the largest that crosses no edge of the weight's own."""
     if side is None or side == 1 or cut.num_shards == 1:
         return side
+    # Where, in any row of [shards, length], one tile of the weight gives way to another.
     edges = np.nonzero(np.diff(sources(cut) // side))[1] + 1
     return math.gcd(*np.unique(edges).tolist()) or cut.length
 

@@ -46,6 +46,8 @@ def pack_blocks(codes: Array, bits: int) -> Array:
     for width in planes(bits):
         fields = _regroup(codes >> low & 2**width - 1, planes(bits)[0], width)
         fields = fields.reshape(*lead, width, 32 // width, lanes) << _shifts(width)
+        # The fields of a word do not overlap, so this sum over [..., width, 32 / width, lanes] ORs
+        # them.
         words.append(fields.sum(-2, dtype=np.uint32))
         low += width
     return codes.__array_namespace__().concat(words, axis=-2)
@@ -70,6 +72,7 @@ def split_panels(words: Array, bits: int) -> Array:
 def _pack_panels(codes: Array, bits: int) -> Array:
     *stack, inputs, outputs = codes.shape
     tiles = codes.reshape(*stack, inputs // BLOCK, BLOCK, outputs // PANEL, PANEL)
+    # [..., blocks, panels, 32, 16] to [..., blocks, panels, bits, 16].
     words = pack_blocks(tiles.swapaxes(-3, -2), bits)
     return words.reshape(*stack, inputs // BLOCK, outputs * bits)
 
@@ -82,6 +85,7 @@ def _read_planes(read: Callable[[np.ndarray], Array], bits: int, axis: int) -> A
     """
     codes, low = 0, 0
     for width in planes(bits):
+        # Regrouping the numbers 0 to 31 tells which field of this plane holds each code.
         place = _regroup(np.arange(BLOCK, dtype=np.uint32)[:, None], width, planes(bits)[0])
         word, shift = np.divmod(place.ravel() * width, 32)
         fields = read(low + word) >> shift.reshape(BLOCK, *[1] * (-1 - axis)) & 2**width - 1

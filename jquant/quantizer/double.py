@@ -37,6 +37,7 @@ def _shrink(
     dtype, grid = jnp.int8 if signed else jnp.uint8, grid.astype(jnp.float32)
     window = (*[1] * (grid.ndim - 2), *block)
     padding = [(0, -size % side) for size, side in zip(grid.shape, window, strict=True)]
+    # One peak for each block of the grid: [..., in tiles / block[0], out tiles / block[1]].
     peak = jax.lax.reduce_window(jnp.abs(grid), 0.0, jax.lax.max, window, window, padding)
     factor = peak / jnp.iinfo(dtype).max
     spread = factor.repeat(block[0], -2).repeat(block[1], -1)[..., : grid.shape[-2], :]

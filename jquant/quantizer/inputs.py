@@ -37,10 +37,12 @@ class Inputs:
         check_blocks(self.how.hadamard, w.shape[-2])
         w = w.astype(jnp.float32)
         w = w / self.parts["input_scale"][:, None] if "input_scale" in self.parts else w
+        # H H is `hadamard` times the identity, so (x H) (H w / hadamard) is x w.
         return rotated(w, self.how.hadamard, axis=-2) / (self.how.hadamard or 1)
 
     def attach(self, q: QuantArray) -> QuantArray:
         """Given `map_weight(w)` packed, the packed `w`."""
+        # A packed weight holds them as grids: [in, 1] or [1, 1], and [1, out].
         parts = {n: p[:, None] if n.startswith("input") else p[None] for n, p in self.parts.items()}
         return with_spec(dataclasses.replace(q, **parts), activations=self.how.stored())  # type: ignore[arg-type]
 

@@ -1,7 +1,8 @@
 """Choosing each tile's scale and offset.
 
-Weights come as [weights of a tile, tiles]. Every candidate is
-rounded to its stored type before it is judged, so the error that wins is the error one gets.
+Weights come as [weights of a tile, tiles], and scales, offsets and errors as [tiles]. Every
+candidate is rounded to its stored type before it is judged, so the error that wins is the error one
+gets.
 """
 
 import dataclasses
@@ -97,6 +98,7 @@ def _symmetric_range(low: jax.Array, high: jax.Array, scheme: Scheme) -> Range:
 def _covering_range(low: jax.Array, high: jax.Array, scheme: Scheme) -> Range:
     """Minimum to maximum, rounded outward so that nothing is clipped."""
     offset, steps = -_bfloat16_above(-low), limits(scheme)[1]
+    # In halves, as `high - offset` itself may overflow.
     return Range(_bfloat16_above((high / 2 - offset / 2) / (steps / 2)), offset)
 
 
@@ -112,6 +114,7 @@ def _search_symmetric(tiles: Tiles, low: jax.Array, high: jax.Array, textbook: R
         scale = jnp.where(target == 0, textbook.scale, _storable(peak / target, tiles.scheme))
         return _refit_scale(tiles, scale, unit=jnp.abs(peak))
 
+    # The target 0 stands for the textbook scale, so that it competes too.
     return _best(attempt, np.append(0, _peak_targets(tiles)), textbook)
 
 
@@ -144,6 +147,8 @@ def _refit_scale(tiles: Tiles, scale: jax.Array, unit: jax.Array) -> tuple[jax.A
     positions = tiles.positions(Range(scale))
     values = nearest_value(positions, tiles.scheme)
     miss = positions - values
+    # If the scale grows by a share g, the error is total((miss - g * values) ** 2). These sums,
+    # each [tiles], give the best g and the error at any g, with no second pass over the weights.
     squares, cross, error = map(tiles.total, (values * values, values * miss, miss * miss))
     fitted = _storable(scale * (1 + _ratio(cross, squares)), tiles.scheme)
     growth = _ratio(fitted - scale, scale)
@@ -154,6 +159,7 @@ def _refit_scale(tiles: Tiles, scale: jax.Array, unit: jax.Array) -> tuple[jax.A
 def _search_asymmetric(tiles: Tiles, low: jax.Array, high: jax.Array, textbook: Range) -> Range:
     steps = limits(tiles.scheme)[1]
     reach, count = _reach(tiles)
+    # [tries, 2]: how many steps to clip off the low end of the range, and off the high end.
     trims = [(0.0, 0.0), (0.0, reach), (reach, 0.0), (-0.3, 0.3), (0.3, -0.3)]
     trims += [(trim, trim) for trim in np.linspace(0, reach, count // 2)[1:]]
 
@@ -175,6 +181,8 @@ def _refit_range(
     miss = positions - values
     terms = jnp.ones_like(values), values, miss, values * values, values * miss, miss * miss
     count, total, bias, squares, cross, error = map(tiles.total, terms)
+    # The error is total((miss - shift - growth * values) ** 2), with the shift in steps. This
+    # solves its two normal equations for the shift.
     shift = _ratio(squares * bias - total * cross, squares * count - total * total)
     fitted_offset = _storable(offset + shift * scale, tiles.scheme)
     shift = _ratio(fitted_offset - offset, scale)
@@ -231,5 +239,7 @@ def _floor_power(x: jax.Array) -> jax.Array:
 def _bfloat16_above(x: jax.Array) -> jax.Array:
     """The least bfloat16 at or above `x`, forgiving the last bits of a float32 division."""
     bits = lax.bitcast_convert_type(x, jnp.int32)
+    # A bfloat16 is the top 16 bits. Dropping the rest raises a negative x; a positive one needs a
+    # carry first, which 0xFFFC gives unless x is at most 3 float32 steps past a bfloat16.
     above = lax.bitcast_convert_type((bits + jnp.where(x > 0, 0xFFFC, 0)) & -0x10000, jnp.float32)
     return jnp.minimum(above, _LARGEST)

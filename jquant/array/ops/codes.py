@@ -34,6 +34,9 @@ def encode(y: jax.Array, scheme: Scheme, key: jax.Array | None) -> jax.Array:
     if row.kind == "float":
         exponent = _exponent(y, row)
         steps = _round(jnp.abs(y) * _float_step(exponent, row)[1], scheme, key).astype(jnp.int32)
+        # A normal number's steps include its leading one, which makes up for the - 1. So
+        # subnormals, which have none, and a rounding up into the next binade need no case of their
+        # own.
         magnitude = ((exponent + row.exponent_bias - 1) << row.mantissa_bits) + steps
         negative = (y < 0) & (magnitude > 0)
         return (magnitude + negative * 2 ** (row.bits - 1)).astype(jnp.uint32)
@@ -54,6 +57,7 @@ def decode(codes: jax.Array, scheme: Scheme) -> jax.Array:
     spread = (codes << 32 - row.bits).astype(jnp.int32) >> 22 + row.mantissa_bits - row.bits
     fields = spread & (2**15 | 2 ** (row.bits - 1) - 1 << 10 - row.mantissa_bits)
     half = lax.bitcast_convert_type(fields.astype(jnp.uint16), jnp.float16)
+    # float16 read the exponent with its own bias, 15.
     return half.astype(jnp.float32) * 2.0 ** (15 - row.exponent_bias)
 
 
@@ -63,6 +67,7 @@ def _encode_table(y: jax.Array, scheme: Scheme, key: jax.Array | None) -> jax.Ar
     origin = int(np.argmin(np.abs(values)))
     ranks = np.arange(len(values), dtype=np.float32) - origin
     low, high, rank = (_pick(y, values[1:-1], of) for of in (values[:-1], values[1:], ranks[:-1]))
+    # Between its two neighbours y has a fractional rank, so any rounding of integers serves.
     rank = _round(rank + (y - low) / (high - low), scheme, key)
     return _pick(rank, ranks[:-1], codes.astype(np.uint32))
 

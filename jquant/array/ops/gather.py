@@ -76,6 +76,7 @@ def _by_members(
     if index.ndim == 0:
         y = product(x, jnp.maximum(index, 0))
     elif len(x) <= q.shape[0]:
+        # Few rows: each is a product of its own, [rows, 1, in] by [rows, in, out].
         y = product(x[:, None], jnp.maximum(index, 0))[:, 0]
     else:
         # Inside `shard_map`, the zeros must vary over the same axes as the products do.

@@ -97,6 +97,7 @@ def _rounded_values(
         return rounded(x, _peaks(x, how, parts, batch), how)
     large = jnp.abs(x) > how.threshold
     peaks = _peaks(jnp.where(large, 0, x), how, parts, batch)
+    # As in LLM.int8, a feature that is large in one row stays float in all: [..., 1, in].
     return jnp.where(large.any(batch, keepdims=True), x, rounded(x, peaks, how))
 
 

@@ -144,6 +144,7 @@ def _batchable(kernel: Product) -> Product:
         elif any(jax.tree.leaves(mapped[1])):
             ys = product(*jax.tree.map(with_axis, (x, weights), tuple(mapped)))
         else:
+            # [size, *stack, rows, in] as [*stack, size * rows, in], so that one call serves all.
             ys = product(jnp.moveaxis(x, 0, -3).reshape(*stack, size * rows, inputs), weights)
             ys = [jnp.moveaxis(y.reshape(*stack, size, rows, -1), -3, 0) for y in ys]
         return ys, [True] * len(ys)

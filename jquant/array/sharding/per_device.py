@@ -81,6 +81,7 @@ def looked_up(
     firsts = cuts.first_places(cut)
     in_order = (firsts == np.arange(cut.size)).all()
     shard, place = jnp.divmod(indices if in_order else jnp.asarray(firsts)[indices], cut.length)
+    # Every device looks at that place in its own shard, and the sum keeps only the owner's answer.
     found = look(place)
     if cut.num_shards > 1:
         mine = (shard == lax.axis_index(cut.axes)).reshape(indices.shape + (1,) * after)

@@ -37,6 +37,7 @@ def to_shards(
     found = np.pad(cuts.places(cut)[chosen], padding, constant_values=-1).ravel()
 
     def tiles(tile: int | None) -> np.ndarray:
+        # The first position of each of the shards' tiles tells which of the weight's it lies in.
         firsts = cuts.sources(cut)[chosen, :: cuts.tile_side(cut, tile) or cut.length].ravel()
         return np.maximum(firsts - start, 0) // (tile or cut.size)
 
@@ -105,6 +106,7 @@ def _rearranged(
 def _take_outputs(q: QuantArray, index: np.ndarray, fetch: Fetch) -> Any:
     """Each output has words of its own, one in each run of its panel."""
     bits, index = q.scheme.bits, index.reshape(-1, 1, PANEL)
+    # [panels, bits, 16]: where each word of the result lies among the old ones.
     words = index // PANEL * bits * PANEL + np.arange(bits)[:, None] * PANEL + index % PANEL
     return take(q.codes, np.where(index < 0, -1, words).ravel(), -1, fetch)
 
@@ -112,6 +114,7 @@ def _take_outputs(q: QuantArray, index: np.ndarray, fetch: Fetch) -> Any:
 def _take_inputs(q: QuantArray, index: np.ndarray, fetch: Fetch) -> Any:
     blocks = index.reshape(-1, BLOCK)
     first = blocks[:, :1] // BLOCK
+    # Blocks of 32 inputs that stay whole and in order move as words. Any others need repacking.
     if ((blocks < 0) | (blocks == first * BLOCK + np.arange(BLOCK))).all():
         return take(q.codes, first.ravel(), -2, fetch)
     layout, bits = LAYOUTS[q.spec.layout], q.scheme.bits

@@ -21,6 +21,8 @@ def small_floats(
     # Adding the least normal number lines a subnormal's bits up as a mantissa.
     size = np.where(subnormal, size + normal, np.maximum(size, normal))
     dropped = 23 - row.mantissa_bits
+    # Adding half of what is dropped rounds ties away from zero, and may carry into the exponent.
+    # That then trades float32's bias for the format's, less the one that a subnormal was lent.
     rounded = size.view(np.int32) + 2 ** (dropped - 1) >> dropped
     magnitude = rounded - (127 - row.exponent_bias + subnormal << row.mantissa_bits)
     sign = 2 ** (row.bits - 1)

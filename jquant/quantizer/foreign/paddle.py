@@ -18,6 +18,7 @@ def encode(groups: np.ndarray, row: Format, axes: tuple[int, ...]) -> tuple[np.n
     scale = scale.astype(groups.dtype) if row.kind == "int" else scale
     y = np.clip(x / np.where(scale == 0, np.inf, scale.astype(np.float32)), -top, top)
     if row.kind == "int":
+        # Ties go away from zero, where `np.rint` would take them to even.
         whole = np.trunc(y)
         return (whole + np.trunc(2 * (y - whole)) - row.table[0]).astype(np.uint8), scale
     if row.kind == "float":
