@@ -82,7 +82,7 @@ def _scheme(algorithm: str, fields: _Fields) -> Scheme:
 
 
 def _trainable(algorithm: str, fields: _Fields) -> tuple[Scheme, dict[str, Any]]:
-    """What such a layer is once it is trained. `config.training` reads how to train it."""
+    """What such a layer is once it is trained. `config.recipe` reads how to train it."""
     fields.taken |= {"apply_online_actscale_step", "actscale_moving_rate", "scale_epsilon"}
     if algorithm == "fp8linear":
         fields.taken |= {"quant_input_grad", "quant_weight_grad", "fp8_format_type"}

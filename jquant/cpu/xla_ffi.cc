@@ -1,4 +1,4 @@
-// The core's entry points as XLA custom calls. ffi.py makes the calls.
+// The core's entry points as XLA custom calls. jquant/array/ops/cpu.py makes the calls.
 #include <string>
 #include <vector>
 

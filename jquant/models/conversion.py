@@ -78,7 +78,7 @@ def _state_of(path: Path) -> tuple[Path, list[tuple[str, int, int, int]]]:
 
 
 def _grouped(reader: ChunkedReader) -> list[list[TensorInfo]]:
-    """The infos of each shard, by the size of their codes."""
+    """The tensors of each shard, by the size of their codes."""
     groups: list[list[TensorInfo]] = []
     size = math.inf
     for info in reader.infos:

@@ -29,7 +29,7 @@ CHUNK_WEIGHTS = 2**22
 
 
 class ChunkedReader:
-    """Gives each tensor, with the codes that `weights.read_params` would choose."""
+    """Gives each tensor, with the codes that `state_dict.read_params` would choose."""
 
     def __init__(
         self,

@@ -34,7 +34,7 @@ _TABLE_CHUNKS = 8
 
 
 class _Module(NamedTuple):
-    """A block, a table, a head or a norm. `params` has a `OffloadedArray` for each array."""
+    """A block, a table, a head or a norm. `params` has an `OffloadedArray` for each array."""
 
     keys: Keys
     is_block: bool
@@ -65,7 +65,7 @@ class Offload:
         dtype: np.dtype,
         progress: Progress | None,
     ) -> dict[str, Any]:
-        """As `weights.read_params`. All go into the store first, as only then are sizes known."""
+        """As `state_dict.read_params`. All go into the store first, which tells their sizes."""
 
         def to_param(info: TensorInfo, tensor: Tensor) -> Any:
             only_looked_up = info.kind == "embedding" and not model.tied

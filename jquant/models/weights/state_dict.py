@@ -147,7 +147,7 @@ def check_tensor(info: TensorInfo, weight: Any) -> None:
 def readers_of(
     model: Architecture, infos: Sequence[TensorInfo], tensors: Mapping[str, Tensor]
 ) -> dict[str, Callable[[], Tensor]]:
-    """How to read each info. Every info must be found, and every tensor used."""
+    """How to read each of the model's tensors. All must be found, and every stored one used."""
     family = family_of(model)
     tops = prefix, _ = f"{family.body}.", f"{HEAD}."
     stored = {name if name.startswith(tops) else prefix + name: name for name in tensors}
