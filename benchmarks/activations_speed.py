@@ -13,7 +13,7 @@ import numpy as np
 
 import jquant
 from jquant.formats.activations import Activations
-from jquant.models.network.attention import View, attend
+from jquant.models.network.attention import Mask, attend
 from jquant.models.network.cache import Rounded, extend
 from jquant.models.network.layers import Settings
 
@@ -60,7 +60,7 @@ def products(side: int = 2048) -> None:
 
 def attention(slots: int, heads: int, kv_heads: int, depth: int) -> None:
     """One token's step through several layers, which includes rounding and storing it."""
-    view = View(jnp.ones((1, 1, slots), bool), jnp.int32(slots - 1))
+    mask = Mask(jnp.ones((1, 1, slots), bool), jnp.int32(slots - 1))
     settings = Settings(np.dtype(np.float32), "fast", "auto")
     query, new, old = (
         normal(1, 1, heads, depth),
@@ -72,7 +72,7 @@ def attention(slots: int, heads: int, kv_heads: int, depth: int) -> None:
         mixed, updated = 0 * query, []
         for layer in layers:
             fresh = new + mixed[:, :, :kv_heads]
-            mixed, layer = attend(query, fresh, -fresh, view, layer, settings)
+            mixed, layer = attend(query, fresh, -fresh, mask, layer, settings)
             mixed = mixed.reshape(query.shape)
             updated.append(layer)
         return mixed, updated

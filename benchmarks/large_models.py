@@ -76,7 +76,7 @@ def synthetic(layers: int, vocabulary: int) -> Path:
 
     def tensors() -> Iterator[dict[str, np.ndarray]]:
         pool = (random.standard_normal(2**24 + 1, np.float32) * 0.02).astype(ml_dtypes.bfloat16)
-        for name, _, shape in tensor_infos(read_architecture(config)):
+        for name, _, shape, *_ in tensor_infos(read_architecture(config)):
             values = np.roll(pool, random.integers(len(pool))) if shape[1:] else pool[:1] * 0 + 1
             yield {name: np.resize(values.astype(pool.dtype), shape)}
 

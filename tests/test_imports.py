@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import pkgutil
 import subprocess
 import sys
 from pathlib import Path
@@ -99,3 +100,13 @@ def test_the_whole_public_api_needs_no_torch():
     loaded = loaded_by("import jquant; [getattr(jquant, name) for name in jquant.__all__]")
     assert "jax" in loaded
     assert "torch" not in loaded
+
+
+def test_what_the_benchmarks_import_exists():
+    """CI runs few of them, so a rename would otherwise go unseen."""
+    trees = [ast.parse(file.read_text()) for file in modules_in("benchmarks").values()]
+    names = {name for tree in trees for name in imports_of(tree) if within(name, ["jquant"])}
+    assert names
+    for name in names:
+        if not within(name, ["jquant.array.ops.gpu.kernel"]):  # It needs a newer JAX.
+            pkgutil.resolve_name(name)

@@ -22,7 +22,7 @@ resource.setrlimit(resource.RLIMIT_DATA, (400 << 20,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
 from jquant import QuantConfig
 from jquant.checkpoint.reader import Checkpoint
-from jquant.textfiles import read_text
+from jquant.utils.textfiles import read_text
 try:
     if sys.argv[1].endswith(".json"):
         QuantConfig.from_file(sys.argv[1]).scheme_for("model.layers.10.self_attn.q_proj" * 2)

@@ -126,16 +126,16 @@ def test_a_matrix_left_in_float_keeps_its_type(original, tmp_path):
 KILLED = """
 import os, signal, sys
 from pathlib import Path
-from jquant.checkpoint import shards
+from jquant.checkpoint import safetensors_files
 from jquant.models import conversion
 
-def write_half(path, *args, write=shards.write_file):
+def write_half(path, *args, write=safetensors_files.write_file):
     write(path, *args)
     if "layers.1.mlp.up_proj" in str(list(args[0])):
         os.truncate(path, 1000)
         os.kill(os.getpid(), signal.SIGKILL)
 
-shards.write_file, conversion.SHARD_BYTES = write_half, 9000
+safetensors_files.write_file, conversion.SHARD_BYTES = write_half, 9000
 conversion.convert(sys.argv[1], Path(sys.argv[2]), sys.argv[3])
 """
 
