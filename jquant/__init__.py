@@ -94,7 +94,7 @@ __all__ = [*_HOMES, *_SUBPACKAGES]
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBPACKAGES or name in _MOVED:
+    if name in _SUBPACKAGES:
         return importlib.import_module(f"jquant.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'jquant' has no attribute {name!r}")

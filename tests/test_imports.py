@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import operator
 import pkgutil
 import subprocess
 import sys
@@ -80,12 +81,14 @@ def test_every_old_path_leads_to_a_module(package):
     for old, new in package._MOVED.items():
         assert f"{package.__name__}.{new}" in modules
         assert f"{package.__name__}.{old}" not in modules
-        assert new in importlib.import_module(f"{package.__name__}.{old}").__doc__
+        module = importlib.import_module(f"{package.__name__}.{old}")
+        assert new in module.__doc__
+        assert operator.attrgetter(old)(package) is module
 
 
 def test_a_warning_filter_may_name_the_old_path_and_loads_no_jax():
-    code = "from jquant.errors import FallbackWarning as old; import jquant"
-    assert "jax" not in loaded_by(f"{code}; assert old is jquant.FallbackWarning")
+    code = "from jquant.errors import *; import jquant"
+    assert "jax" not in loaded_by(f"{code}; assert FallbackWarning is jquant.FallbackWarning")
 
 
 def test_files_configs_and_the_command_line_need_no_jax():

@@ -33,10 +33,12 @@ ROLES = {
     "attn_q_norm": Role("norm", ("depth",)),
     "attn_k_norm": Role("norm", ("depth",)),
     "attn_output": Role("linear", ("width", "queries")),
+    "post_attention_norm": Role("norm", ("width",)),
     "ffn_norm": Role("norm", ("width",)),
     "ffn_gate": Role("linear", ("mlp", "width"), "ffn_norm"),
     "ffn_up": Role("linear", ("mlp", "width"), "ffn_norm"),
     "ffn_down": Role("linear", ("width", "mlp")),
+    "post_ffw_norm": Role("norm", ("width",)),
     "output_norm": Role("norm", ("width",)),
     "output": Role("linear", ("vocabulary", "width"), "output_norm"),
 }

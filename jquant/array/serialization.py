@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jquant.array.quant_array import QuantArray, check, matrix_size, parts, refuse_adapter
-from jquant.array.sharding.placement import fetched, unsharded
+from jquant.array.sharding.placement import all_gather, unsharded
 from jquant.formats import cuts, scheme, spec
 from jquant.formats.plain import PlainTensor
 from jquant.utils.errors import check_choice
@@ -21,7 +21,7 @@ def to_plain(q: QuantArray) -> PlainTensor:
     check(q)
     refuse_adapter(q)
     q = unsharded(q)
-    arrays = {name: fetched(part) for name, part in parts(q).items()}
+    arrays = {name: all_gather(part) for name, part in parts(q).items()}
     return PlainTensor.from_memory(q.spec, arrays, *matrix_size(q))
 
 

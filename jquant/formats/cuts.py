@@ -95,7 +95,7 @@ def evenly(axes: Axes, count: int, size: int, side: int) -> Cut:
 
 
 @functools.lru_cache(maxsize=256)
-def places(cut: Cut) -> np.ndarray:
+def shard_indices(cut: Cut) -> np.ndarray:
     """[shards, length]: the position on the whole axis of each that a shard holds, or -1."""
     starts, stops = np.moveaxis(np.array(cut.runs), -1, 0)
     found = starts[..., None] + np.arange(cut.step)
@@ -104,14 +104,14 @@ def places(cut: Cut) -> np.ndarray:
     )
 
 
-def sources(cut: Cut) -> np.ndarray:
-    """As `places`, with padding as a copy of the position before it."""
-    return np.maximum.accumulate(np.maximum(places(cut), 0), axis=1)
+def padded_indices(cut: Cut) -> np.ndarray:
+    """As `shard_indices`, with padding as a copy of the position before it."""
+    return np.maximum.accumulate(np.maximum(shard_indices(cut), 0), axis=1)
 
 
-def first_places(cut: Cut, length: int | None = None) -> np.ndarray:
+def unshard_indices(cut: Cut, length: int | None = None) -> np.ndarray:
     """Where each position of the whole axis first lies, in shards of `length` end to end."""
-    found, first = np.unique(places(cut), return_index=True)
+    found, first = np.unique(shard_indices(cut), return_index=True)
     shard, place = np.divmod(first[found >= 0], cut.length)
     return (shard * (length or cut.length) + place).astype(np.int32)
 
@@ -122,13 +122,13 @@ def tile_side(cut: Cut, side: int | None) -> int | None:
     if side is None or side == 1 or cut.num_shards == 1:
         return side
     # Where, in any row of [shards, length], one tile of the weight gives way to another.
-    edges = np.nonzero(np.diff(sources(cut) // side))[1] + 1
+    edges = np.nonzero(np.diff(padded_indices(cut) // side))[1] + 1
     return math.gcd(*np.unique(edges).tolist()) or cut.length
 
 
 def covering(cut: Cut, shard: int, unit: int) -> tuple[int, int]:
     """The bounds of the least range of whole units that holds a shard."""
-    held = sources(cut)[shard]
+    held = padded_indices(cut)[shard]
     return int(held[0]) // unit * unit, min(round_up(int(held[-1]) + 1, unit), cut.size)
 
 

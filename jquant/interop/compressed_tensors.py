@@ -114,11 +114,11 @@ def _one_level(tensor: PlainTensor) -> PlainTensor:
 def _check(name: str, tensor: PlainTensor) -> None:
     if len(tensor.shape) != 2 or not tensor.transposed or not name.endswith(".weight"):
         raise cannot_hold(_TARGET, tensor, "it is not a Linear's weight", None)
-    if reason := _obstacle(tensor):
+    if reason := _unsupported_reason(tensor):
         raise cannot_hold(_TARGET, tensor, reason, _nearest(tensor))
 
 
-def _obstacle(tensor: PlainTensor) -> str | None:
+def _unsupported_reason(tensor: PlainTensor) -> str | None:
     scheme, parts = tensor.scheme, tensor.parts
     group, height = scheme.tile
     if scheme.format not in LAYOUTS:

@@ -108,7 +108,7 @@ class LanguageModel:
         Returns:
             Float32 logits [batch, length, vocabulary].
         """
-        return hosts.awaited(lambda: self.apply(self.params, ids, mask=mask)[0])
+        return hosts.block_if_multihost(lambda: self.apply(self.params, ids, mask=mask)[0])
 
     def generate_ids(
         self, ids: Any, max_new_tokens: int = 64, stop_ids: Sequence[int] = (), **sampling: Any
@@ -226,7 +226,7 @@ class LanguageModel:
         self._check_length(max(map(len, prompts)), count)
         sampler = make_sampler(temperature, top_k, top_p, seed)
         if sampler is not None and hosts.spans_hosts(self.params):
-            sampler = sampler._replace(seed=hosts.from_first(sampler.seed))
+            sampler = sampler._replace(seed=hosts.broadcast(sampler.seed))
         runs = loop.generate(
             self._decoder,
             self.params,
@@ -236,7 +236,7 @@ class LanguageModel:
             sampler=sampler,
             run=run,
         )
-        return hosts.watched(runs)
+        return hosts.noticing_lost_hosts(runs)
 
     def _checked_ids(self, ids: np.ndarray) -> np.ndarray:
         return checked_ids(ids, self._model.vocabulary)

@@ -15,13 +15,13 @@ def spans_hosts(tree: Any) -> bool:
     return any(isinstance(array, jax.Array) and not array.is_fully_addressable for array in arrays)
 
 
-def from_first(value: Any) -> Any:
+def broadcast(value: Any) -> Any:
     """The first process's value, in every process."""
     with _noticing_loss():
         return multihost_utils.broadcast_one_to_all(value)
 
 
-def watched(source: Iterable[Any]) -> Iterator[Any]:
+def noticing_lost_hosts(source: Iterable[Any]) -> Iterator[Any]:
     results = iter(source)
     while True:
         with _noticing_loss():
@@ -31,7 +31,7 @@ def watched(source: Iterable[Any]) -> Iterator[Any]:
         yield result
 
 
-def awaited(compute: Callable[[], Any]) -> Any:
+def block_if_multihost(compute: Callable[[], Any]) -> Any:
     """With several processes, waits for the result, so that a failure shows here."""
     with _noticing_loss():
         return jax.block_until_ready(compute()) if jax.process_count() > 1 else compute()
@@ -49,8 +49,8 @@ def save(write: Callable[[Iterable[Any]], None], tensors: Iterator[Any], tree: A
         if isinstance(caught, ConnectionError):
             raise
         error = caught
-    _drain(watched(tensors))
-    if from_first(np.bool_(error is not None)) or error:
+    _drain(noticing_lost_hosts(tensors))
+    if broadcast(np.bool_(error is not None)) or error:
         raise error or OSError("Process 0 could not write the checkpoint; its error says why.")
 
 

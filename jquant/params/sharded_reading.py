@@ -116,7 +116,9 @@ def _from_box(box: Any, each: Sequence[Cut], numbers: Sequence[int], starts: Seq
     axes = list(zip(each, numbers, starts, strict=True))
     if not is_packed(box):
         for axis, (cut, number, start) in enumerate(axes, -len(axes)):
-            box = resharding.take(box, np.maximum(cuts.sources(cut)[number] - start, 0), axis)
+            box = resharding.take(
+                box, np.maximum(cuts.padded_indices(cut)[number] - start, 0), axis
+            )
         return box
     sides = axes[-2:][:: -1 if box.spec.transposed else 1]
     for side, (cut, number, start) in zip(SIDES, sides, strict=True):

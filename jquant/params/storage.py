@@ -124,7 +124,7 @@ def _read_tree(checkpoint: Checkpoint, read: Callable[[str], Any], like: Any) ->
 
 def to_tensor(name: str, array: Any) -> Tensor:
     with naming(name):
-        return to_plain(array) if is_packed(array) else np.asarray(placement.fetched(array))
+        return to_plain(array) if is_packed(array) else np.asarray(placement.all_gather(array))
 
 
 def from_tensor(tensor: Tensor) -> Any:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jquant.array.sharding.placement import fetched
+from jquant.array.sharding.placement import all_gather
 from jquant.config.training import check_width, width
 from jquant.training.grids import Form, Rounded, round_to_grid
 from jquant.utils.values import positive
@@ -54,7 +54,7 @@ def fake_quantize(
 @functools.partial(jax.jit, static_argnames="form")
 def rounded(x: jax.Array, bits: ArrayLike, form: Form, key: jax.Array | None) -> Rounded:
     noise = None if key is None else jax.random.uniform(key, x.shape, jnp.float32)
-    whole = fetched(x).astype(jnp.float32)
+    whole = all_gather(x).astype(jnp.float32)
     return round_to_grid(jnp, whole, jnp.asarray(bits, jnp.int32), form, noise)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from jquant.array import QuantArray, is_packed, with_spec
 from jquant.array.ops.codes import encode
 from jquant.array.ops.decode import dequantize
-from jquant.array.sharding.placement import fetched
+from jquant.array.sharding.placement import all_gather
 from jquant.array.views import View
 from jquant.formats import FORMATS
 from jquant.formats.layout import LAYOUTS
@@ -99,7 +99,7 @@ def _pack(site: Site, bits: int, size: int, step: jax.Array, low: Any = None) ->
         )
     transposed = site.view.axis == -1
     numbers = (np.arange(site.weight.size) // int(size)).reshape(site.weight.shape)
-    w, groups = (as_matrices(site, array) for array in (fetched(site.weight), numbers))
+    w, groups = (as_matrices(site, array) for array in (all_gather(site.weight), numbers))
     w, groups = (w.mT, groups.mT) if transposed else (w, groups)
     name = f"int{min(width for width in _WIDTHS if width >= bits)}"
     scheme = Scheme(name, _tile(site.name, np.asarray(groups)), symmetric=low is None)

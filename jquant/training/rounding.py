@@ -18,7 +18,7 @@ from jquant.array.ops.codes import limits, nearest_value
 from jquant.array.ops.decode import dequantize
 from jquant.array.ops.matmul import matmul
 from jquant.array.ops.rounding import rotated, rounded
-from jquant.array.sharding.placement import fetched
+from jquant.array.sharding.placement import all_gather
 from jquant.config.recipe import Recipe
 from jquant.formats.activations import TOPS, check_blocks
 from jquant.formats.scheme import Scheme
@@ -59,7 +59,7 @@ def packed(recipe: Recipe, w: jax.Array, scale: jax.Array | None = None) -> Quan
     """A weight [..., in, out], as the forward pass has it. `scale` broadcasts to its stack."""
     how, scheme = recipe.activations, dataclasses.replace(recipe.scheme, activations=None)
     # XLA would fold a constant weight, and then misreads the bits of one that it has transposed.
-    mapped = Inputs(how).map_weight(lax.optimization_barrier(lax.stop_gradient(fetched(w))))
+    mapped = Inputs(how).map_weight(lax.optimization_barrier(lax.stop_gradient(all_gather(w))))
     if scheme.method == "paddle" and how.is_static and scheme.tile[0] is None:
         q = _as_paddle_trains(mapped, scheme, recipe.epsilon / (how.hadamard or 1))
     else:
@@ -101,7 +101,7 @@ def _product(
 ) -> jax.Array:
     """The rounded product. Two more, which `jit` never computes, carry its gradients."""
     dot = functools.partial(jnp.matmul, precision=precision, preferred_element_type=jnp.float32)
-    x, w = fetched(x, axis=-1), fetched(w)
+    x, w = all_gather(x, axis=-1), all_gather(w)
     q, seen, how = packed(recipe, w, scale), lax.stop_gradient(x), recipe.activations
     value = matmul(seen.astype(jnp.float32), q, implementation="xla")
     if recipe.weight_grad and scale is not None:

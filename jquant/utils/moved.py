@@ -1,9 +1,9 @@
 """Keeps a module's old path working, since a pickle names each class by its module."""
 
-import importlib
+import importlib.util
 import sys
-import types
 from collections.abc import Mapping
+from importlib.machinery import ModuleSpec
 from typing import Any
 
 
@@ -11,9 +11,13 @@ def alias(old: str, new: str, renamed: Mapping[str, str]) -> None:
     """Makes `old` importable. `new` is imported only when one of its names is asked for."""
 
     def attribute(name: str) -> Any:
+        if name == "__all__":
+            return [key for key in vars(importlib.import_module(new)) if not key.startswith("_")]
         if name.startswith("__"):  # Tools ask every loaded module for its `__file__`.
             raise AttributeError(name)
         return getattr(importlib.import_module(new), renamed.get(name, name))
 
-    module = sys.modules[old] = types.ModuleType(old, f"Now `{new}`.")
-    vars(module)["__getattr__"] = attribute
+    module = sys.modules[old] = importlib.util.module_from_spec(ModuleSpec(old, loader=None))
+    vars(module).update(__doc__=f"Now `{new}`.", __getattr__=attribute)
+    parent, _, child = old.rpartition(".")
+    setattr(importlib.import_module(parent), child, module)

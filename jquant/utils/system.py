@@ -17,6 +17,6 @@ def thread_count() -> int:
 
 def cache_folder() -> Path:
     """On a disk, which the folder for temporary files often is not."""
-    import platformdirs  # `gpu_check` runs from a checkout, on machines that may lack it.
+    import platformdirs  # Optional for `gpu_check`, which runs from a checkout with no install.
 
     return platformdirs.user_cache_path("jquant", appauthor=False, ensure_exists=True)

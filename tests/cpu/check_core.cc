@@ -34,7 +34,7 @@ bool is_close(const std::vector<float>& got, const std::vector<double>& want) {
   return std::sqrt(error) <= 1e-4 * std::sqrt(size);
 }
 
-// Sets one code, as jquant/layout.py describes.
+// Sets one code, as formats/layout.py describes.
 void put_code(std::vector<uint32_t>& words, const jq_spec& spec, int k, int n, uint32_t code) {
   const int first = spec.bits >= 8 ? 8 : spec.bits >= 4 ? 4 : 2, fields = 8 / first;
   const int quad = k % 32 / (4 * fields) * fields + k % fields, byte = k / fields % 4;

@@ -12,7 +12,7 @@ from jquant.array.ops.codes import decode
 from jquant.array.ops.rounding import rotated
 from jquant.array.quant_array import QuantArray, check, matrix_size
 from jquant.array.sharding import ops as over_mesh
-from jquant.array.sharding.placement import is_spread
+from jquant.array.sharding.placement import is_sharded
 from jquant.formats.layout import BLOCK, LAYOUTS
 from jquant.formats.scheme import tile_sizes
 
@@ -76,7 +76,7 @@ def resolve_indices(indices: jax.Array, size: int) -> jax.Array:
 
 @jax.jit
 def _dequantize(q: QuantArray) -> jax.Array:
-    if is_spread(q):
+    if is_sharded(q):
         return over_mesh.dequantize(_dequantize, q)
     if q.ndim > 2:
         return jax.vmap(_dequantize)(q)
@@ -91,7 +91,7 @@ def _dequantize(q: QuantArray) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnames="axis")
 def _take(q: QuantArray, indices: jax.Array, axis: int) -> jax.Array:
-    if is_spread(q, indices):
+    if is_sharded(q, indices):
         return over_mesh.take(_take, resolve_indices, q, indices, axis)
     found = resolve_indices(indices.ravel(), q.shape[axis])
     taken = _take_in_range(q, jnp.maximum(found, 0), axis)

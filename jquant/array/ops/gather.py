@@ -15,7 +15,7 @@ from jquant.array.ops.gpu import binding
 from jquant.array.ops.rules import Plan, differentiable, planned_matmul
 from jquant.array.quant_array import QuantArray
 from jquant.array.sharding import ops as over_mesh
-from jquant.array.sharding.placement import is_spread
+from jquant.array.sharding.placement import is_sharded
 
 
 def check_index(x: jax.Array, q: QuantArray, index: jax.Array) -> None:
@@ -28,7 +28,7 @@ def check_index(x: jax.Array, q: QuantArray, index: jax.Array) -> None:
 
 
 def gathered_matmul(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) -> jax.Array:
-    if is_spread(q, x, index):
+    if is_sharded(q, x, index):
         return _over_mesh(x, q, index, plan)
     return _gathered_matmul(x, q, resolve_indices(index, q.shape[0]), plan)
 
@@ -86,9 +86,10 @@ def _by_members(
 
 
 def _kernel(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) -> jax.Array:
-    """The back ends are given the whole stack, and read only the members that are named."""
+    """These back ends read the named members out of the whole stack. Any other gets copies."""
     offered = {"cpu": ("cpu", _on_cpu), "pallas": ("cuda", _on_gpu)}
-    kernels = dict(offered[name] for name in plan.backends) | {"default": _by_slices}
+    kernels = dict(offered[name] for name in plan.backends if name in offered)
+    kernels["default"] = _by_slices
     branches = {name: functools.partial(kernel, plan=plan) for name, kernel in kernels.items()}
     return lax.platform_dependent(x, q, index, **branches)
 

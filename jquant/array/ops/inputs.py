@@ -11,7 +11,7 @@ from jquant.array.ops.gather import gathered_matmul
 from jquant.array.ops.rounding import rotated, rounded, to_codes
 from jquant.array.ops.rules import Plan, planned_matmul
 from jquant.array.quant_array import QuantArray, input_parts, without_inputs
-from jquant.array.sharding.placement import fetched
+from jquant.array.sharding.placement import all_gather
 from jquant.formats.activations import Activations
 
 Product = Callable[[jax.Array, Plan], list[jax.Array]]
@@ -68,7 +68,7 @@ def _apply(
     plan: Plan,
 ) -> list[jax.Array]:
     how, inner = weights[0].spec.activations or Activations(), _widened(plan)
-    x = transformed(fetched(x, axis=-1), parts, how.hadamard)
+    x = transformed(all_gather(x, axis=-1), parts, how.hadamard)
     if how.format is None:
         ys = product(x, inner)
     elif how.has_integer_product and inner.dtype == jnp.float32:

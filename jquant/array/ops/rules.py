@@ -15,7 +15,7 @@ from jquant.array.ops import backends
 from jquant.array.ops.backends import Weights
 from jquant.array.ops.definition import xla_matmul
 from jquant.array.sharding import ops as over_mesh
-from jquant.array.sharding.placement import is_spread
+from jquant.array.sharding.placement import is_sharded
 
 Product = Callable[[jax.Array, Weights], list[jax.Array]]
 
@@ -51,7 +51,7 @@ class Plan(NamedTuple):
 def planned_matmul(x: jax.Array, weights: Weights, plan: Plan) -> list[jax.Array]:
     """x times each weight. If there are several, they are matrices with no `order`."""
     x = x.astype(plan.dtype)
-    if any(is_spread(q, x) for q in weights):
+    if any(is_sharded(q, x) for q in weights):
         return over_mesh.matmul(
             lambda x, ws: planned_matmul(x, ws, plan.for_shards(ws)), x, weights
         )

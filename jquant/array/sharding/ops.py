@@ -63,7 +63,7 @@ def gathered_matmul(
         return per_device.looked_up(look, resolve(index, members.size), members, after=1)
 
     lead = _batch_axes(x, x.ndim - 1, q, mesh)
-    index = jnp.broadcast_to(placement.fetched(index), x.shape[:-1]) if index.ndim else index
+    index = jnp.broadcast_to(placement.all_gather(index), x.shape[:-1]) if index.ndim else index
     x_spec = spec_of([*lead, () if whole else summed.axes])
     ins = x_spec, placement.specs(q), spec_of(lead[: index.ndim])
     return _joined(mapped(on_device, mesh, ins, spec_of([*lead, kept.axes]))(x, q, index), [kept])
@@ -115,7 +115,7 @@ def _shard_product(product: Product, x: jax.Array, weights: Weights, whole: bool
     summed = q.spec.shards.cuts[q.spec.transposed]
     if summed.num_shards > 1 and q.order is not None and not q.spec.transposed:
         x, weights = _permuted(x, q.order), (dataclasses.replace(q, order=None),)
-    x = per_device.own(x, summed) if whole else x
+    x = per_device.local_shard(x, summed) if whole else x
     return per_device.summed(product(x, tuple(map(per_device.local, weights))), summed.axes)
 
 
@@ -132,7 +132,7 @@ def _normalized(q: QuantArray, mesh: AbstractMesh, decodes: bool) -> QuantArray:
     """To decode inputs that mix, a device needs them all."""
     q = placement.normalize_shards(q, mesh)
     if decodes and per_device.mixes_inputs(q) and q.spec.shards.cuts[INPUTS].num_shards > 1:
-        return resharding.from_shards(q, INPUTS, placement.fetched)
+        return resharding.from_shards(q, INPUTS, placement.all_gather)
     return q
 
 
@@ -170,6 +170,6 @@ def _joined(y: jax.Array, last: Sequence[Cut]) -> jax.Array:
         y = (
             y
             if cut.is_even
-            else resharding.take(y, cuts.first_places(cut), axis, placement.fetched)
+            else resharding.take(y, cuts.unshard_indices(cut), axis, placement.all_gather)
         )
     return y

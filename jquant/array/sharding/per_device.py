@@ -28,23 +28,23 @@ def local(q: QuantArray) -> QuantArray:
 def own_outputs(q: QuantArray) -> QuantArray:
     """Narrows the weight to this device's outputs, also in the parts that each holds whole."""
     cut = q.spec.shards.cuts[OUTPUTS]
-    shift = None if q.output_shift is None else own(q.output_shift, cut)
-    adapter = q.adapter and (q.adapter[0], own(q.adapter[1], cut))
+    shift = None if q.output_shift is None else local_shard(q.output_shift, cut)
+    adapter = q.adapter and (q.adapter[0], local_shard(q.adapter[1], cut))
     return dataclasses.replace(resharding.narrowed(q, OUTPUTS), output_shift=shift, adapter=adapter)
 
 
-def own(x: jax.Array, cut: Cut) -> jax.Array:
+def local_shard(x: jax.Array, cut: Cut) -> jax.Array:
     """This device's shard of a whole last axis, padded with zeros."""
     if cut.num_shards == 1:
         return x
     if cut.is_even:
         return lax.dynamic_slice_in_dim(x, lax.axis_index(cut.axes) * cut.length, cut.length, -1)
-    return cleared(x.take(_places(cut), -1, mode="clip"), cut)
+    return zero_padding(x.take(_local_indices(cut), -1, mode="clip"), cut)
 
 
-def cleared(x: jax.Array, cut: Cut) -> jax.Array:
+def zero_padding(x: jax.Array, cut: Cut) -> jax.Array:
     """A shard of the last axis, with zeros in its padding."""
-    return x if cut.is_even else jnp.where(_places(cut) >= 0, x, 0)
+    return x if cut.is_even else jnp.where(_local_indices(cut) >= 0, x, 0)
 
 
 def gathered(x: jax.Array, cut: Cut, axis: int = -1) -> jax.Array:
@@ -52,7 +52,7 @@ def gathered(x: jax.Array, cut: Cut, axis: int = -1) -> jax.Array:
     return (
         x
         if cut.num_shards == 1
-        else resharding.take(_all(x, cut.axes, axis), cuts.first_places(cut), axis)
+        else resharding.take(_all(x, cut.axes, axis), cuts.unshard_indices(cut), axis)
     )
 
 
@@ -78,7 +78,7 @@ def looked_up(
 
     `after` is the number of axes that follow the indices' own in the result.
     """
-    firsts = cuts.first_places(cut)
+    firsts = cuts.unshard_indices(cut)
     in_order = (firsts == np.arange(cut.size)).all()
     shard, place = jnp.divmod(indices if in_order else jnp.asarray(firsts)[indices], cut.length)
     # Every device looks at that place in its own shard, and the sum keeps only the owner's answer.
@@ -89,8 +89,8 @@ def looked_up(
     return jnp.where(indices.reshape(indices.shape + (1,) * after) < 0, jnp.nan, found)
 
 
-def _places(cut: Cut) -> jax.Array:
-    return jnp.asarray(cuts.places(cut))[lax.axis_index(cut.axes)]
+def _local_indices(cut: Cut) -> jax.Array:
+    return jnp.asarray(cuts.shard_indices(cut))[lax.axis_index(cut.axes)]
 
 
 def _all(x: jax.Array, axes: Axes, axis: int) -> jax.Array:

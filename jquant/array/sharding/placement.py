@@ -42,7 +42,7 @@ def free_axes(mesh: AnyMesh) -> Axes:
     return tuple(axis for axis in mesh.axis_names if axis not in mesh.manual_axes)
 
 
-def is_spread(q: Any, *others: Any) -> bool:
+def is_sharded(q: Any, *others: Any) -> bool:
     """Whether an op can tell how its operands lie on several devices. Auto axes hide that."""
     if is_packed(q) and q.spec.shards is not None:
         return True
@@ -143,7 +143,7 @@ def placed(q: QuantArray, mesh: AnyMesh, shards: Shards) -> QuantArray:
             q = (
                 q
                 if cut.num_shards == 1
-                else resharding.to_shards(q, side, cut, slice(None), fetch=fetched)
+                else resharding.to_shards(q, side, cut, slice(None), fetch=all_gather)
             )
     q = with_spec(q, shards=shards)
     return drop_whole_shards(jax.tree.map(lambda part, spec: put(part, mesh, spec), q, specs(q)))
@@ -165,7 +165,7 @@ def put(array: Any, mesh: AnyMesh, spec: PartitionSpec) -> jax.Array:
     return jax.make_array_from_callback(array.shape, sharding, np.asarray(array).__getitem__)
 
 
-def fetched(array: Any, axis: int | None = None) -> Any:
+def all_gather(array: Any, axis: int | None = None) -> Any:
     """An array in this host's memory; or if it is traced, with a negative axis, or all, whole."""
     if isinstance(array, jax.core.Tracer):
         axes = typed_axes(array)
@@ -182,7 +182,7 @@ def unsharded(q: QuantArray) -> QuantArray:
         return q
     for side in SIDES:
         q = (
-            resharding.from_shards(q, side, fetched)
+            resharding.from_shards(q, side, all_gather)
             if q.spec.shards.cuts[side].num_shards > 1
             else q
         )
@@ -214,7 +214,7 @@ def _without_cut(q: QuantArray, side: int, cut: Cut) -> QuantArray:
     """Off its mesh a weight has all its shards, and in the caller's `shard_map` just one."""
     held, own = padded_size(q.codes.shape, q.scheme.bits)[side], round_up(cut.length, UNITS[side])
     if held == own * cut.num_shards:
-        return resharding.from_shards(q, side, fetched)
+        return resharding.from_shards(q, side, all_gather)
     if held != own:
         raise ValueError(
             f"{q!r} was sharded over {cut.axes}, but shard_map splits it another way. Give it the "

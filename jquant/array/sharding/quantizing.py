@@ -38,7 +38,7 @@ def quantize_shards(
         for side, cut in enumerate(shards.cuts, INPUTS)
     )
     if not (apart and isinstance(w, jax.core.Tracer)):
-        return placement.placed(pack(placement.fetched(w)), mesh, shards)
+        return placement.placed(pack(placement.all_gather(w)), mesh, shards)
     out = placement.spec_of([*shards.stack, rows.axes, columns.axes])
     q = ops.mapped(pack, mesh.abstract_mesh, (sharding.spec,), out)(w)
     return with_spec(q, size=(rows.size, columns.size), shards=shards)

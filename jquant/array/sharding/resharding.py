@@ -34,11 +34,13 @@ def to_shards(
 ) -> QuantArray:
     """The parts of the chosen shards, end to end. `q` holds the side from `start` on."""
     padding = [(0, 0), (0, -cut.length % UNITS[side])]
-    found = np.pad(cuts.places(cut)[chosen], padding, constant_values=-1).ravel()
+    found = np.pad(cuts.shard_indices(cut)[chosen], padding, constant_values=-1).ravel()
 
     def tiles(tile: int | None) -> np.ndarray:
         # The first position of each of the shards' tiles tells which of the weight's it lies in.
-        firsts = cuts.sources(cut)[chosen, :: cuts.tile_side(cut, tile) or cut.length].ravel()
+        firsts = cuts.padded_indices(cut)[
+            chosen, :: cuts.tile_side(cut, tile) or cut.length
+        ].ravel()
         return np.maximum(firsts - start, 0) // (tile or cut.size)
 
     return _rearranged(q, side, np.where(found < 0, -1, found - start), tiles, fetch)
@@ -48,10 +50,10 @@ def from_shards(q: QuantArray, side: int, fetch: Fetch = _no_fetch) -> QuantArra
     """Undoes the cut of one side, of which `q` holds every shard."""
     shards = q.spec.shards
     cut, unit = shards.cuts[side], UNITS[side]
-    found = cuts.first_places(cut, round_up(cut.length, unit))
+    found = cuts.unshard_indices(cut, round_up(cut.length, unit))
 
     def tiles(tile: int | None) -> np.ndarray:
-        shard, place = np.divmod(cuts.first_places(cut)[:: tile or cut.size], cut.length)
+        shard, place = np.divmod(cuts.unshard_indices(cut)[:: tile or cut.size], cut.length)
         own = cuts.tile_side(cut, tile) or cut.length
         return shard * -(-cut.length // own) + place // own
 

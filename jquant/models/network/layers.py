@@ -20,7 +20,7 @@ from jquant.array.ops.matmul import Precision
 from jquant.formats.activations import CacheRounding
 from jquant.linen.layers import QuantDense, QuantEmbed, dense_each
 from jquant.models.placement.mesh import Split
-from jquant.models.placement.streaming import fetched, streamed
+from jquant.models.placement.streaming import fetch_block, streamed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Part(nn.Module):
 
     def block(self, block: "Part", name: str, x: jax.Array, *args: Any) -> Any:
         """Applies a block under a `jit` of its own, so that equal blocks are traced once."""
-        params = fetched(self._params(name), after=x)
+        params = fetch_block(self._params(name), after=x)
         if self.settings.split is not None:
             params = self.settings.split.own(params, after=x)
         return _apply(block, params, x, *args)

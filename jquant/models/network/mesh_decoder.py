@@ -33,10 +33,10 @@ class MeshDecoder(Decoder):
         split, params = self.split, self.variables["params"]
         batch = _batch_axes(split, params, len(ids))
         rows = cuts.evenly(batch, placement.device_count(split.mesh, batch), len(ids), OUTPUTS)
-        narrow = _Narrow(split.narrow, self.settings, parent=None)
+        narrow = _ShardDecoder(split.narrow, self.settings, parent=None)
 
         def on_device(params: Any, ids: jax.Array, *args: Any) -> Any:
-            params = _with_own_ends(split, params, ids)
+            params = _local_tables_and_head(split, params, ids)
             logits, cache = narrow.apply({"params": params}, ids, *args, last_only)
             return per_device.gathered(
                 per_device.gathered(logits, split.along["vocabulary"]), rows, -3
@@ -58,19 +58,19 @@ class MeshDecoder(Decoder):
         return _cache_maker(self.split, self.settings.kv_cache, axes, batch, slots, dtype)()
 
 
-class _Narrow(Decoder):
+class _ShardDecoder(Decoder):
     @nn.nowrap
     def no_cache(self) -> list[Any]:
         split: Any = self.settings.split
         heads = split.along["kv_heads"]
         whole = uncached(split.model, self.settings.kv_cache)
         return jax.tree.map(
-            lambda peaks: per_device.own(jnp.asarray(peaks).swapaxes(1, 3), heads).swapaxes(1, 3),
+            lambda p: per_device.local_shard(jnp.asarray(p).swapaxes(1, 3), heads).swapaxes(1, 3),
             whole,
         )
 
 
-def _with_own_ends(split: Split, params: Any, ids: jax.Array) -> Any:
+def _local_tables_and_head(split: Split, params: Any, ids: jax.Array) -> Any:
     """Readies all but the blocks, each of which waits for its turn."""
     name = family_of(split.model).body
     blocks = {key: params[name][key] for key in block_keys(split.model)}
@@ -118,7 +118,7 @@ def _cache_maker(
     split: Split, rounding: CacheRounding | None, axes: Axes, batch: int, slots: int, dtype: Any
 ) -> Any:
     """Makes a cache with the heads of every device, end to end."""
-    heads = cuts.sources(split.along["kv_heads"]).ravel()
+    heads = cuts.padded_indices(split.along["kv_heads"]).ravel()
     if rounding and rounding.peaks:
         rounding = rounding.with_peaks(np.take(rounding.peaks, heads, -1, mode="clip"))
     model = dataclasses.replace(split.model, kv_heads=len(heads))

@@ -104,7 +104,7 @@ class Split:
     def whole(self, keys: Keys, param: Any) -> Any:
         """A float parameter without the padding and the copies that its shards have."""
         for axis, cut in enumerate(() if is_packed(param) else self.cuts(keys), -param.ndim):
-            param = resharding.take(placement.fetched(param), cuts.first_places(cut), axis)
+            param = resharding.take(placement.all_gather(param), cuts.unshard_indices(cut), axis)
         return param
 
     def own(self, params: Mapping[str, Any], after: jax.Array) -> Any:
@@ -116,7 +116,7 @@ class Split:
         cut = self.along[ROLES[role].axes[1]]
         if is_packed(kernel) and kernel.spec.shards:
             return layer(per_device.gathered(x, cut))
-        return per_device.summed(layer(per_device.cleared(x, cut)), cut.axes)
+        return per_device.summed(layer(per_device.zero_padding(x, cut)), cut.axes)
 
     def looked_up(self, role: str, table: Callable[..., jax.Array], ids: jax.Array) -> jax.Array:
         cut = self.along[ROLES[role].axes[0]]

@@ -81,7 +81,7 @@ class OffloadedArray(Offloaded):
         return whole
 
 
-def fetched(params: Any, after: jax.Array) -> Any:
+def fetch_block(params: Any, after: jax.Array) -> Any:
     """A block's parameters. If they are offloaded, they arrive once `after` is computed."""
     groups = _groups(params)
     return groups[0].fetch(after) if groups else params

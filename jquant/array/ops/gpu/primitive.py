@@ -37,7 +37,7 @@ def call(op: Op, *args: Any) -> Any:
 
 
 def _lower(context: Any, *operands: Any, op: Op, tree: Any) -> Any:
-    function = op.choose(_obstacle(context), *tree.unflatten(context.avals_in))
+    function = op.choose(_unsupported_reason(context), *tree.unflatten(context.avals_in))
     # Pallas refuses to write to an array that varies over a mesh, which no longer matters here.
     types = [jax.core.ShapedArray(t.shape, t.dtype, sharding=t.sharding) for t in context.avals_in]
     return _lowering(function, tree)(context.replace(avals_in=types), *operands)
@@ -52,7 +52,7 @@ def _lowering(function: Function, tree: Any) -> Function:
     return mlir.lower_fun(lambda *leaves: jax.tree.leaves(function(*tree.unflatten(leaves))))
 
 
-def _obstacle(context: Any) -> str | None:
+def _unsupported_reason(context: Any) -> str | None:
     if reason := support.unavailable():
         return reason
     if _is_partitioned(context.module_context.axis_context):
