@@ -98,9 +98,10 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def files(self) -> dict[str, bytes]:
         """The model's config.json and its tokenizer's files, by name."""
-        with naming(self.path):
-            files = self._gguf.tokenizer_files() if self._gguf else {}
-        files = files or companions(self._folder)
+        files = companions(self._folder)
+        if self._gguf:
+            with naming(self.path):
+                files = self._gguf.tokenizer_files(beside=files)
         return {CONFIG: json.dumps(self.config, indent=2).encode(), **files}
 
     def _adopt_roundings(self) -> None:

@@ -229,7 +229,7 @@ def test_gguf_metadata(monkeypatch):
         fields = changed if isinstance(changed := mutated_json(fields, rng), dict) else {}
         monkeypatch.setattr(container, "scan", lambda _: (fields, dict(tensors)))
         opened = GgufFile(file)
-        Tokenizer(opened.tokenizer_files()).encode("ab a", chat=None)
+        Tokenizer(opened.tokenizer_files({})).encode("ab a", chat=None)
         read_architecture(opened.config)
 
     fuzz(attempt, 500)

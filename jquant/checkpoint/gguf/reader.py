@@ -37,8 +37,9 @@ class GgufFile:
         self.quantized = any(stored.kind for stored in self._stored.values())
         self.readers = self._readers()
 
-    def tokenizer_files(self) -> dict[str, bytes]:
-        return tokenizer.to_files(self._metadata)
+    def tokenizer_files(self, beside: dict[str, bytes]) -> dict[str, bytes]:
+        """Those of the file itself, or else those that lie `beside` it."""
+        return tokenizer.to_files(self._metadata) or beside
 
     def _readers(self) -> Readers:
         family = self._family
