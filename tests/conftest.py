@@ -1,7 +1,7 @@
 import hypothesis
 import pytest
 
-from jquant.cli import common, main
+from jquant.cli import compile_cache, main
 from jquant.cpu import library
 from jquant.utils.errors import notice_once
 
@@ -34,7 +34,7 @@ def each_instruction_set():
 @pytest.fixture
 def run(capsys, monkeypatch):
     """Runs the command line, and gives its exit code, its stdout and its stderr."""
-    monkeypatch.setattr(common, "_keep_compiled_programs", lambda: None)
+    monkeypatch.setattr(compile_cache, "enable", lambda: None)
 
     def run(*args):
         capsys.readouterr()

@@ -13,8 +13,10 @@ from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
 import jquant
-from jquant.checkpoint.reader import CONFIG, companions, stored_cache
-from jquant.checkpoint.writer import check_destination, write_checkpoint
+from jquant.checkpoint import destination, hub
+from jquant.checkpoint.companions import CONFIG, TORCH_CONFIG, companions
+from jquant.checkpoint.reader import stored_cache
+from jquant.checkpoint.writer import write_checkpoint
 from jquant.config.config import as_config
 from jquant.utils.textfiles import read_json
 from torch_bridge.arrays import to_numpy
@@ -25,8 +27,6 @@ from torch_bridge.model import quantize_model
 from torch_bridge.plugin import JQuantConfig, label, spare_head, untied_state
 from torch_bridge.sources import Source
 
-# Beside Flax's variables. Named config.json, it would have transformers fill a model at random.
-_TORCH_CONFIG = "torch_config.json"
 _TABLE = re.compile(r"(^|\.)(\w*emb(ed(dings?|_tokens|_positions)?)?|wte|wpe|shared)$")
 _CONVOLUTIONS = {3: nn.Conv1d, 4: nn.Conv2d, 5: nn.Conv3d}
 
@@ -42,13 +42,10 @@ def write_jquant(source: str, out: Path, quant: str | None) -> None:
 
 def write_flax(source: str, out: Path, quant: str | None) -> None:
     """Linen variables, which `jquant.load` opens."""
-    from torch_bridge.jax_models.flax_variables import to_flax
+    from torch_bridge.jax_models.flax_checkpoints import save_as_flax
 
     model, files = _open(source, out, quant)
-    jquant.save(out, to_flax(model))
-    for name, content in (_with_config(model, files, _TORCH_CONFIG) or {}).items():
-        if out.is_dir():
-            (out / name).write_bytes(content)
+    save_as_flax(out, model, _with_config(model, files, TORCH_CONFIG))
 
 
 def write_transformers(source: str, out: Path, quant: str | None) -> None:
@@ -61,20 +58,20 @@ def write_transformers(source: str, out: Path, quant: str | None) -> None:
 
 
 def _open(name: str, out: Path, quant: str | None) -> tuple[Any, dict[str, bytes]]:
-    """The source as a torch model, and its tokenizer's files."""
-    check_destination(out)
-    settings, source = JQuantConfig(quant), Source(name)
+    """The source as a torch model, and the files to go with it."""
+    destination.check(out)
+    settings, source, others = JQuantConfig(quant), Source(name), hub.other_files(name)
     if "model_type" in source.config and not source.is_tree:
-        return from_source(source, settings, source.widest_dtype()), source.files
+        return from_source(source, settings, source.widest_dtype()), others | source.files
     model = _from_variables(source) if source.is_tree else _skeleton(source)
     if quant is not None:
         quantize_model(model, spare_head(as_config(quant), model))
-    return model, companions(source.path)
+    return model, others | companions(source.path)
 
 
-def _with_config(model: Any, files: dict[str, bytes], name: str) -> dict[str, bytes] | None:
+def _with_config(model: Any, files: dict[str, bytes], name: str) -> dict[str, bytes]:
     if not hasattr(model, "config"):
-        return None
+        return files
     return files | {name: model.config.to_json_string().encode()}
 
 
@@ -91,9 +88,9 @@ def _floats(model: nn.Module) -> Iterator[tuple[str, np.ndarray]]:
 def _from_variables(source: Source) -> nn.Module:
     from torch_bridge.jax_models.flax_variables import from_flax
 
-    if not (file := source.path / _TORCH_CONFIG).exists():
+    if not (file := source.path / TORCH_CONFIG).exists():
         raise ValueError(
-            f"{source.path} holds Flax variables, and no {_TORCH_CONFIG} to say of which torch "
+            f"{source.path} holds Flax variables, and no {TORCH_CONFIG} to say of which torch "
             "model. Build that model in Python, and call torch_bridge.from_flax."
         )
     model_class, config = architecture(file, fields := read_json(file))

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from jquant.checkpoint import hub
-from jquant.checkpoint.reader import CONFIG, Checkpoint, companions, read_config
+from jquant.checkpoint.companions import CONFIG, companions
+from jquant.checkpoint.reader import Checkpoint, needs_torch, read_config
 from jquant.checkpoint.safetensors_files import check_fetched, read_index
 from jquant.formats.plain import PlainTensor
 from jquant.utils.errors import naming
@@ -19,7 +20,6 @@ from torch_bridge.holder import is_marker
 from torch_bridge.packed import Packed
 from torch_bridge.tensor import QuantTensor
 
-_PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 _SINGLE, _INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
 
 
@@ -34,12 +34,12 @@ class Source:
 
     def __init__(self, source: hub.Source, rounded: bool = False) -> None:
         self.path = hub.weights_path(source)
-        if not Path(source).expanduser().exists() and _lacks_safetensors(self.path):
+        if hub.lacks_weights(source, self.path):
             self.path = hub.download(source, [_INDEX, "pytorch_model*.bin"])
         self._tensors: Mapping[str, Any]
-        if self.path.suffix in _PICKLES and self.path.is_file():
+        if needs_torch(self.path) and self.path.is_file():
             self._open_pickles(self.path.parent, [self.path])
-        elif _lacks_safetensors(self.path) and (pickles := _pickles_in(self.path)):
+        elif needs_torch(self.path) and (pickles := _pickles_in(self.path)):
             self._open_pickles(self.path, pickles)
         else:
             self._tensors = checkpoint = Checkpoint(self.path, rounded)
@@ -68,10 +68,6 @@ class Source:
     def _open_pickles(self, folder: Path, pickles: list[Path]) -> None:
         self._tensors = {name: t for file in pickles for name, t in _unpickle(file).items()}
         self.config, self.files, self.is_tree = read_config(folder), companions(folder), False
-
-
-def _lacks_safetensors(path: Path) -> bool:
-    return path.is_dir() and not any(path.glob("*.safetensors*"))
 
 
 def _pickles_in(folder: Path) -> list[Path]:

@@ -22,4 +22,4 @@ def added(metadata: Mapping[str, str], arrays: Iterable[tuple[str, np.ndarray]])
         "metadata": {key: crc32(text) for key, text in metadata.items()},
         "tensors": {name: crc32(array) for name, array in arrays},
     }
-    return {**metadata, KEY: json.dumps(sums, separators=(",", ":"))}
+    return {**metadata, KEY: json.dumps(sums, separators=(",", ":"), sort_keys=True)}

@@ -1,16 +1,22 @@
 """Finds a model's files, on disk or on the Hugging Face Hub."""
 
 import functools
+import glob
 import os
 import time
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from jquant.checkpoint.atomic import real_path
+from jquant.checkpoint.companions import COMPANIONS, CONFIG, MODULES, listing, to_keep
 from jquant.checkpoint.gguf.container import SPLIT
 from jquant.checkpoint.hf.reader import GPTQ_SETTINGS, GPTQ_WEIGHTS
-from jquant.checkpoint.reader import COMPANIONS, CONFIG, Checkpoint, gguf_file, read_config
+from jquant.checkpoint.reader import Checkpoint, gguf_file, read_config
 from jquant.checkpoint.safetensors_files import INDEX, SINGLE, read_index
+from jquant.utils.textfiles import read_bytes
 
 Source = str | os.PathLike[str]
 
@@ -20,7 +26,7 @@ _QUIET_SECONDS = 1
 
 def model_config(source: Source) -> dict[str, Any]:
     """The model's config. From the Hub it comes alone, to be checked before the weights."""
-    path = Path(source).expanduser()
+    path = _local(source)
     if not path.exists() and path.suffix != ".gguf":
         path = download(source, [CONFIG])
     elif gguf_file(path := weights_path(source)):
@@ -36,7 +42,7 @@ def model_config(source: Source) -> dict[str, Any]:
 
 def weights_path(source: Source) -> Path:
     """The folder or the file that holds the weights, with the tokenizer's files beside them."""
-    path = Path(source).expanduser()
+    path = _local(source)
     if path.exists():
         return path
     if path.suffix == ".gguf":
@@ -47,6 +53,44 @@ def weights_path(source: Source) -> Path:
     # A repository may hold other weights too, and its shards may have any names.
     shards = set(read_index(path / INDEX).values())
     return path if all((path / s).exists() for s in shards) else download(source, sorted(shards))
+
+
+def lacks_weights(source: Source, path: Path) -> bool:
+    """Whether `weights_path` gave `path` for a repository that has no safetensors."""
+    return not _local(source).exists() and path.is_dir() and not any(path.glob("*.safetensors*"))
+
+
+def other_files(source: Source) -> dict[str, bytes]:
+    """What a conversion copies besides `Checkpoint.files`, such as a preprocessor's config."""
+    path = _local(source)
+    if path.is_file() and path.name in (SINGLE, "pytorch_model.bin"):
+        path = path.parent if (path.parent / CONFIG).exists() else path
+    if path.is_dir():
+        return {name: read_bytes(path / name) for name in to_keep(path, listing(path))}
+    if path.exists() or path.suffix == ".gguf":  # A lone file's neighbours are not its own.
+        return {}
+    try:
+        path = download(source, [CONFIG, MODULES])
+        if names := to_keep(path, _remote_listing(str(source), revision=path.name)):
+            download(source, list(map(glob.escape, names)))
+    except OSError as error:
+        warnings.warn(f"{error} Only those of its files that are cached are copied.", stacklevel=2)
+        return other_files(download(source, [CONFIG]))
+    return {name: read_bytes(path / name) for name in names}
+
+
+def _local(source: Source) -> Path:
+    real_path(path := Path(source).expanduser())  # A loop of links is no name on the Hub.
+    return path
+
+
+def _remote_listing(source: str, revision: str) -> dict[str, int]:
+    from huggingface_hub import RepoFile, list_repo_tree
+
+    with _fetching(source):
+        tree = list_repo_tree(source.partition("@")[0], revision=revision, recursive=True)
+        sizes = {file.path: file.size for file in tree if isinstance(file, RepoFile)}
+    return {name: size for name, size in sizes.items() if "/." not in f"/{name}"}
 
 
 def _download_gguf(source: Source) -> Path:
@@ -69,8 +113,14 @@ def download(source: Source, patterns: Sequence[str]) -> Path:
 
     name, _, revision = source.partition("@")
     options: Any = dict(revision=revision or None, tqdm_class=_late_bar())
-    try:
+    with _fetching(source):
         return Path(snapshot_download(name, allow_patterns=list(patterns), **options))
+
+
+@contextmanager
+def _fetching(source: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # Those of its HTTP library and of Xet share no narrower type.
         raise OSError(
             f"Cannot fetch {source!r} from the Hugging Face Hub: {_cause(error)}."

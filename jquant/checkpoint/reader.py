@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from jquant.architectures.tensors import is_conv1d
-from jquant.checkpoint import safetensors_files
+from jquant.checkpoint import atomic, safetensors_files
+from jquant.checkpoint.companions import CONFIG, companions
 from jquant.checkpoint.gguf import container
 from jquant.checkpoint.gguf.reader import GgufFile
 from jquant.checkpoint.header import FORMAT_VERSION, check_fields, read_header
@@ -22,22 +23,9 @@ from jquant.formats.activations import Activations, CacheRounding, read_cache
 from jquant.formats.plain import PlainTensor, Readers, Tensor
 from jquant.formats.spec import GRIDS
 from jquant.utils.errors import naming
-from jquant.utils.textfiles import read_bytes, read_json
+from jquant.utils.textfiles import is_present, read_json
 
-CONFIG = "config.json"
 QUANTIZATION_CONFIG = {"quant_method": "jquant", "format_version": FORMAT_VERSION}
-# What a model's folder holds beside its config and weights.
-COMPANIONS = (
-    "added_tokens.json",
-    "chat_template.jinja",
-    "generation_config.json",
-    "merges.txt",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
-)
 # Stands under a packed weight's name. Its shape makes a loader that knows no better fail.
 MARKER = np.zeros(0, np.uint8)
 
@@ -57,6 +45,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def __init__(self, path: str | os.PathLike[str], rounded: bool = False) -> None:
         self.path = Path(path).expanduser()
+        atomic.real_path(self.path)  # Raises at a loop of links.
         self.config: dict[str, Any] = {}
         self.origin: str | None = None
         self.tree: Any = None
@@ -156,8 +145,11 @@ class Checkpoint(Mapping[str, Tensor]):
         return tensor.T
 
 
-def companions(folder: Path) -> dict[str, bytes]:
-    return {name: read_bytes(folder / name) for name in COMPANIONS if (folder / name).exists()}
+def needs_torch(path: Path) -> bool:
+    """Whether the weights can only be in torch's own files, which are pickles."""
+    if not path.is_dir():
+        return path.suffix in (".bin", ".pt", ".pth", ".ckpt") and gguf_file(path) is None
+    return not any(path.glob("*.safetensors*")) and any(path.glob("pytorch_model*"))
 
 
 def gguf_file(path: Path) -> Path | None:
@@ -169,7 +161,7 @@ def gguf_file(path: Path) -> Path | None:
 
 def read_config(folder: Path) -> dict[str, Any]:
     """A folder's config.json, if jquant can read the weights that it describes."""
-    config = read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
+    config = read_json(folder / CONFIG) if is_present(folder / CONFIG) else {}
     config = hf.with_gptq_settings(config, folder)
     with naming(folder / CONFIG):
         check_quantization_config(config.get("quantization_config"))

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from jquant.checkpoint import atomic, safetensors_files
+from jquant.checkpoint.verify import verify_shard
 from jquant.checkpoint.writer import write_shard
 from jquant.formats.plain import Tensor
 
@@ -21,7 +22,7 @@ def workplace(target: Path, job: str) -> Iterator[Path]:
 
     It outlives a kill, Ctrl-C or a full disk, but not success or bad input.
     """
-    target = target.expanduser().resolve()
+    target = atomic.real_path(target.expanduser())
     folder = target.with_name(f".{target.name}.unfinished")
     folder.mkdir(parents=True, exist_ok=True)
     with _alone_in(folder, target):
@@ -40,9 +41,13 @@ def write(path: Path, tensors: Iterable[tuple[str, Tensor]], files: Mapping[str,
 
 
 def is_written(path: Path) -> bool:
+    """Whether an earlier run finished the shard, and every bit of it is still as it was."""
+    if not path.exists():
+        return False
     try:
-        safetensors_files.scan(path)
-    except OSError:
+        verify_shard(path, safetensors_files.scan(path)[0])
+    except (OSError, ValueError):
+        warnings.warn(f"{path} is damaged, so it is written again.", stacklevel=2)
         return False
     return True
 

@@ -17,7 +17,7 @@ import safetensors.numpy
 from jquant.checkpoint import checksums
 from jquant.utils import limits
 from jquant.utils.errors import naming
-from jquant.utils.textfiles import read_json
+from jquant.utils.textfiles import is_present, read_json
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -81,7 +81,7 @@ def scan(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
     """The tensors and the metadata of a file, or of a folder's shards."""
     if not path.is_dir():
         return _scan_file(path)
-    if (path / INDEX).exists() and not (path / SINGLE).exists():
+    if not is_present(path / SINGLE) and is_present(path / INDEX):
         return _scan_index(path)
     files = [path / SINGLE] if (path / SINGLE).exists() else sorted(path.glob("*.safetensors"))
     if len(files) != 1:
@@ -97,6 +97,7 @@ def is_file_name(name: str) -> bool:
 
 def read_index(index: Path) -> dict[str, str]:
     """The name of each tensor's file."""
+    check_fetched(index)
     homes = read_json(index).get("weight_map")
     if not isinstance(homes, dict) or not all(isinstance(file, str) for file in homes.values()):
         raise ValueError(f"{index} has no 'weight_map' from tensors to files.")
@@ -161,7 +162,7 @@ def check_shape(name: str, shape: Sequence[int]) -> None:
 
 
 def check_fetched(path: Path) -> None:
-    if not path.is_file():
+    if not is_present(path):
         raise FileNotFoundError(f"{path} does not exist, so the checkpoint is missing or partial.")
     with open(path, "rb") as file:
         if file.read(32).startswith(b"version https://git-lfs"):
@@ -217,7 +218,18 @@ def write_file(path: Path, arrays: Mapping[str, np.ndarray], metadata: dict[str,
         raise _write_error(error) from None
     os.chmod(path, mode)
     with naming("The checkpoint could not be read back"):
-        _header(path)
+        _sort_metadata(path)
+
+
+def _sort_metadata(path: Path) -> None:
+    """The library writes it in a random order, so equal checkpoints would differ in their bytes."""
+    header = json.loads(text := _header(path))
+    header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+    ordered = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+    assert len(ordered) <= len(text)
+    with open(path, "r+b") as file:
+        file.seek(8)
+        file.write(ordered.ljust(len(text)))
 
 
 def _write_error(error: safetensors.SafetensorError) -> OSError:

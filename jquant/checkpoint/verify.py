@@ -31,7 +31,7 @@ def verify(path: Path) -> Verified:
         by_file[entry.file][name] = entry
     # A checkpoint of no arrays still has its one file.
     by_file = by_file or {path / safetensors_files.SINGLE if path.is_dir() else path: {}}
-    listed = {name for file, own in by_file.items() for name in _verify_shard(file, own)}
+    listed = {name for file, own in by_file.items() for name in verify_shard(file, own)}
     if not path.is_dir():
         return Verified(len(entries), [])
     if missing := listed - entries.keys():
@@ -44,7 +44,7 @@ def verify(path: Path) -> Verified:
     return Verified(len(entries), sorted(files))
 
 
-def _verify_shard(file: Path, entries: Mapping[str, safetensors_files.Entry]) -> Mapping[str, Any]:
+def verify_shard(file: Path, entries: Mapping[str, safetensors_files.Entry]) -> Mapping[str, Any]:
     """Gives the checksums of tensors that the file lists, which may be of other shards too."""
     metadata = safetensors_files.scan(file)[1]
     with naming(file):

@@ -1,5 +1,6 @@
 """The command line. Commands import JAX only when they run, so that help comes at once."""
 
+import functools
 import os
 import sys
 import warnings
@@ -8,6 +9,7 @@ from typing import NoReturn
 
 import click
 
+from jquant.cli import compile_cache
 from jquant.cli.bench import bench
 from jquant.cli.convert import convert
 from jquant.cli.eval import evaluate
@@ -30,7 +32,7 @@ def main(args: Sequence[str] | None = None) -> NoReturn:
     """Exits with 1 for bad input, 2 for bad usage, and 130 at Ctrl-C."""
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+            warnings.showwarning = functools.partial(_warn, set())
             sys.exit(commands.main(args, prog_name="jquant", standalone_mode=False) or 0)
     except click.ClickException as error:
         error.show()
@@ -52,6 +54,12 @@ def _cause(error: Exception) -> str | None:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
     return str(error) if isinstance(error, ValueError | OSError) else None
+
+
+def _warn(said: set[str], warning: Warning | str, *_: object, **__: object) -> None:
+    if (text := compile_cache.repair(str(warning)) or str(warning)) not in said:
+        said.add(text)
+        _say(f"warning: {text}")
 
 
 def _say(message: str) -> None:

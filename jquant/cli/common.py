@@ -1,7 +1,6 @@
 """What the commands share."""
 
 import json
-import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from jquant.cli import compile_cache
 from jquant.utils.progress import Progress, showing_progress
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def load(model: str, quant: str | None, **options: Any) -> "LanguageModel":
 
 
 def quantizing() -> AbstractContextManager[Progress]:
-    _keep_compiled_programs()
+    compile_cache.enable()
     return showing_progress("Quantizing")
 
 
@@ -51,19 +51,3 @@ def print_summary(rows: Sequence["Row"], as_json: bool, **more_json: Any) -> Non
         return
     totals = {key: sum(getattr(row, key) for row in rows) for key in ("weights", "bytes")}
     click.echo(json.dumps({**totals, **more_json, "tensors": [row._asdict() for row in rows]}))
-
-
-def _keep_compiled_programs() -> None:
-    """Turns on JAX's persistent cache, unless the user has set it up or its folder is read-only."""
-    import jax
-
-    from jquant.utils.system import cache_folder
-
-    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
-        return
-    try:
-        folder = cache_folder()
-    except (OSError, RuntimeError):
-        return
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from jquant.cli.common import QUANT_HELP, refuse_overwriting
+from jquant.cli.common import QUANT_HELP, quantizing, refuse_overwriting
 
 # Each target's function of (source, out, quant). It is imported only when it is chosen.
 TARGETS = {
@@ -32,12 +32,29 @@ TARGETS = {
 @click.option("--quant", help=f"{QUANT_HELP} By default the weights stay as they are.")
 def convert(source: str, out: Path, target: str, quant: str | None) -> None:
     """Convert SOURCE, a Hugging Face name, a folder or a file, into the checkpoint OUT."""
+    from jquant.checkpoint.atomic import real_path
+    from jquant.checkpoint.changes import unchanged
+
+    real_path(out := out.expanduser())
+    refuse_overwriting(source, out)
+    with unchanged(source):
+        if not (target == "jquant" and _written_without_torch(source, out, quant)):
+            _writer(target)(source, out, quant)
+    click.echo(f"Wrote {out}")
+
+
+def _written_without_torch(source: str, out: Path, quant: str | None) -> bool:
+    """For an architecture that jquant has no description of, only transformers knows the layers."""
     from jquant.checkpoint.convert import convert_if_foreign
 
-    refuse_overwriting(source, out)
-    if not (target == "jquant" and quant is None and convert_if_foreign(source, out)):
-        _writer(target)(source, out, quant)
-    click.echo(f"Wrote {out}")
+    if quant is None:
+        return convert_if_foreign(source, out)
+    from jquant.models import conversion
+
+    if supported := conversion.is_supported(source):
+        with quantizing() as progress:
+            conversion.convert(source, out, quant, progress)
+    return supported
 
 
 def _writer(target: str) -> Callable[[str, Path, str | None], None]:
@@ -45,6 +62,6 @@ def _writer(target: str) -> Callable[[str, Path, str | None], None]:
         return pkgutil.resolve_name(TARGETS[target])
     except ModuleNotFoundError as error:
         raise ValueError(
-            f"--to {target} needs the package {error.name!r}, which is not installed. "
-            "Install jquant with the extra that provides it, such as 'torch'."
+            f"--to {target} needs the package {error.name!r} for this source, and it is not "
+            "installed. Install jquant with the extra that provides it, such as 'torch'."
         ) from None

@@ -23,6 +23,7 @@ def inspect(model: str, verifies: bool, as_json: bool) -> None:
     import jax
 
     from jquant.array import QuantArray
+    from jquant.checkpoint.changes import unchanged
     from jquant.checkpoint.hub import weights_path
     from jquant.checkpoint.reader import Checkpoint
     from jquant.checkpoint.verify import verify
@@ -36,10 +37,10 @@ def inspect(model: str, verifies: bool, as_json: bool) -> None:
         shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), arrays)
         return QuantArray(tensor.spec, **shapes) if isinstance(tensor, PlainTensor) else shapes
 
-    path = weights_path(model)
-    verified = verify(path) if verifies else None
-    checkpoint = Checkpoint(path)
-    arrays = [(name_of(tuple(name.split("."))), outline(name)) for name in checkpoint]
+    with unchanged(path := weights_path(model)):
+        verified = verify(path) if verifies else None
+        checkpoint = Checkpoint(path)
+        arrays = [(name_of(tuple(name.split("."))), outline(name)) for name in checkpoint]
     rows = rows_of(arrays, _ties(checkpoint.config, [name for name, _ in arrays]))
     more = {"format": checkpoint.origin, "activations": checkpoint.activations}
     print_summary(rows, as_json, **more, verified=verified and verified._asdict())

@@ -62,19 +62,20 @@ def quantize(
 def _calibrated(
     model: str, out: Path, quant: str | None, corpus: Any, bits: float | None
 ) -> list["Row"]:
-    from jquant.checkpoint.writer import check_destination
+    from jquant.checkpoint import changes, destination, hub
     from jquant.models.calibration.mixed_precision import budget_for
     from jquant.params.report import rows
     from jquant.utils.progress import showing_progress
 
-    check_destination(out)
-    files = {}
-    if bits is not None:
-        with showing_progress("Measuring") as progress:
-            budget, corpus = budget_for(model, corpus, bits, progress)
-        quant = json.dumps(budget.config(bits), indent=2)
-        files[_CHOICE] = quant.encode()
-    lm = load(model, "nf4" if quant is None else quant, calibrate=corpus)
+    destination.check(out)
+    with changes.unchanged(model):
+        files = hub.other_files(model)
+        if bits is not None:
+            with showing_progress("Measuring") as progress:
+                budget, corpus = budget_for(model, corpus, bits, progress)
+            quant = json.dumps(budget.config(bits), indent=2)
+            files[_CHOICE] = quant.encode()
+        lm = load(model, "nf4" if quant is None else quant, calibrate=corpus)
     lm._files = {**lm._files, **files}
     lm.save(out)
     return rows(lm)

@@ -12,10 +12,12 @@ import numpy as np
 from jquant.architectures.description import Architecture
 from jquant.architectures.registry import read_architecture
 from jquant.architectures.tensors import TensorInfo, tensor_infos, ties_of
-from jquant.checkpoint import hub, resumable, writer
+from jquant.checkpoint import changes, destination, hub, resumable, writer
+from jquant.checkpoint.convert import open_unless_pickled
+from jquant.checkpoint.header import metadata_for
 from jquant.checkpoint.mapped import mapped
 from jquant.checkpoint.reader import Checkpoint
-from jquant.config.config import ConfigLike, as_config
+from jquant.config.config import ConfigLike, QuantConfig, as_config
 from jquant.formats.plain import PlainTensor, Tensor
 from jquant.models.language_model import saved_files
 from jquant.models.weights import state_dict
@@ -31,18 +33,41 @@ SHARD_BYTES = 200_000_000
 def convert(
     source: hub.Source, out: Path, config: ConfigLike, progress: Progress | None = None
 ) -> list[report.Row]:
-    """Writes the model that `load_model(source, config).save(out)` would, and gives its summary."""
-    writer.check_destination(out)
-    config, fields = as_config(config), hub.model_config(source)
+    """Writes the model that `load_model(source, config).save(out)` would, and gives its summary.
+
+    The source's other files go with it.
+    """
+    destination.check(out)
+    with changes.unchanged(source):
+        model = _convert(source, out, as_config(config), progress)
+    return _summary(model, mapped(Checkpoint(out)))
+
+
+def is_supported(source: hub.Source) -> bool:
+    """Whether `convert` knows the model's architecture, and can read its weights."""
+    if (checkpoint := open_unless_pickled(source)) is None or checkpoint.tree is not None:
+        return False
+    try:
+        read_architecture(checkpoint.config)
+    except ValueError:
+        return False
+    return True
+
+
+def _convert(
+    source: hub.Source, out: Path, config: QuantConfig, progress: Progress | None
+) -> Architecture:
+    fields = hub.model_config(source)
     with naming(f"The config of {source}"):
         model = read_architecture(fields)
     schemes = state_dict.plan(model, config)
     checkpoint = Checkpoint(hub.weights_path(source))
     if cache := config._kv_cache or checkpoint.kv_cache:
         cache.check_fit(model.layers, model.kv_heads)
-    files = saved_files(checkpoint.files(), any(schemes.values()), cache)
-    state = _state_of(checkpoint.path)
-    job = repr([_versions(), SHARD_BYTES, state, files, schemes])
+    files = hub.other_files(source) | saved_files(checkpoint.files(), any(schemes.values()), cache)
+    destination.check(out, files)
+    state = changes.snapshot(checkpoint.path.resolve())
+    job = repr([_versions(), SHARD_BYTES, state, metadata_for(files=files), schemes])
     with (
         ChunkedReader(model, checkpoint, schemes, progress) as reader,
         resumable.workplace(out, hashlib.sha256(job.encode()).hexdigest()) as folder,
@@ -50,10 +75,8 @@ def convert(
         if checkpoint.origin is None:
             _check_floats(reader)
         shards = [_shard(reader, folder, files, *each) for each in enumerate(_grouped(reader))]
-        if _state_of(checkpoint.path) != state:
-            raise ValueError(f"{source} changed while it was being read. Run the command again.")
         writer.assemble(out, shards, files)
-    return _summary(model, mapped(Checkpoint(out)))
+    return model
 
 
 def _check_floats(reader: ChunkedReader) -> None:
@@ -67,14 +90,6 @@ def _check_floats(reader: ChunkedReader) -> None:
 
 def _versions() -> list[str]:
     return [importlib.metadata.version(name) for name in ("jquant", "jax")]
-
-
-def _state_of(path: Path) -> tuple[Path, list[tuple[str, int, int, int]]]:
-    """What changes if a file of weights does. A copy can keep `mtime`, but not `ctime`."""
-    folder = path if path.is_dir() else path.parent
-    files = {path, *folder.glob("*.safetensors*"), *folder.glob("*.gguf")}
-    stats = ((file.name, file.stat()) for file in sorted(files) if file.is_file())
-    return path.resolve(), [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
 
 
 def _grouped(reader: ChunkedReader) -> list[list[TensorInfo]]:

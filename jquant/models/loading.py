@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jquant.architectures.registry import read_architecture
 from jquant.array import float_dtype
 from jquant.array.ops.matmul import Precision, check_options
-from jquant.checkpoint import hub
+from jquant.checkpoint import changes, hub
 from jquant.checkpoint.reader import Checkpoint, Tensor
 from jquant.config.config import ConfigLike, as_config
 from jquant.models.calibration.calibrate import calibrated
@@ -76,23 +76,26 @@ def load_model(
     default = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
     dtype = float_dtype(default if dtype is None else dtype)
 
-    fields = hub.model_config(source)
-    with naming(f"The config of {source}"):
-        model = read_architecture(fields)
-    fully_sharded = config is not None and config._placement.fully_sharded and not offloading
-    split = split_for(model, mesh, fully_sharded)
-    schemes = {} if config is None else state_dict.plan(model, config)
+    with changes.unchanged(source):
+        fields = hub.model_config(source)
+        with naming(f"The config of {source}"):
+            model = read_architecture(fields)
+        fully_sharded = config is not None and config._placement.fully_sharded and not offloading
+        split = split_for(model, mesh, fully_sharded)
+        schemes = {} if config is None else state_dict.plan(model, config)
 
-    checkpoint = Checkpoint(hub.weights_path(source), rounded=activations)
-    tensors: Mapping[str, Tensor] = checkpoint
-    cache = config._kv_cache if config else None
-    if calibrate is not None:
-        tensors, cache = calibrated(model, checkpoint, config, calibrate, progress)
-        schemes, progress = {}, None
-    if cache := cache or checkpoint.kv_cache:
-        cache.check_fit(model.layers, model.kv_heads)
-    settings = Settings(dtype, precision, implementation, cache, split)
-    read = offloading.read_params if offloading else partial(state_dict.read_params, split=split)
-    params = read(model, tensors, schemes, settings.dtype, progress)
-    decoder = (Decoder if split is None else MeshDecoder)(model, settings)
-    return LanguageModel(decoder, params, checkpoint.files(), offloading)
+        checkpoint = Checkpoint(hub.weights_path(source), rounded=activations)
+        tensors: Mapping[str, Tensor] = checkpoint
+        cache = config._kv_cache if config else None
+        if calibrate is not None:
+            tensors, cache = calibrated(model, checkpoint, config, calibrate, progress)
+            schemes, progress = {}, None
+        if cache := cache or checkpoint.kv_cache:
+            cache.check_fit(model.layers, model.kv_heads)
+        settings = Settings(dtype, precision, implementation, cache, split)
+        read = (
+            offloading.read_params if offloading else partial(state_dict.read_params, split=split)
+        )
+        params = read(model, tensors, schemes, settings.dtype, progress)
+        decoder = (Decoder if split is None else MeshDecoder)(model, settings)
+        return LanguageModel(decoder, params, checkpoint.files(), offloading)

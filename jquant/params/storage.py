@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ import numpy as np
 
 from jquant.array import from_plain, is_packed, to_plain, trees
 from jquant.array.sharding import placement
+from jquant.checkpoint import changes
 from jquant.checkpoint.reader import Checkpoint, Tensor
 from jquant.checkpoint.writer import write_checkpoint
 from jquant.formats.plain import PlainTensor
@@ -37,12 +38,16 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         >>> jquant.load("checkpoint")
         {'kernel': QuantArray(int8-g32-sym, float32[64, 64]), 'step': 7}
     """
+    save_with(path, tree, {})
+
+
+def save_with(path: str | os.PathLike[str], tree: Any, files: Mapping[str, bytes]) -> None:
+    """As `save`, with files to go into the folder."""
     arrays: dict[int, tuple[str, Any]] = {}
     outline = _outline(trees.as_tree(tree), (), arrays)
     tensors = ((name, to_tensor(name, array)) for name, array in arrays.values())
-    hosts.save(
-        functools.partial(write_checkpoint, path, tree=outline), tensors, list(arrays.values())
-    )
+    write = functools.partial(write_checkpoint, path, files=files, tree=outline)
+    hosts.save(write, tensors, list(arrays.values()))
 
 
 def load(path: str | os.PathLike[str], *, like: Any = None, sharding: Any = None) -> Any:
@@ -66,8 +71,11 @@ def load(path: str | os.PathLike[str], *, like: Any = None, sharding: Any = None
     """
     if trees.is_nnx(like):
         return trees.map_state(lambda state: load(path, like=state, sharding=sharding), like)
-    checkpoint = Checkpoint(path)
-    sharding = _shardings_of(like) if sharding is None else sharding
+    with changes.unchanged(path):
+        return _load(Checkpoint(path), like, _shardings_of(like) if sharding is None else sharding)
+
+
+def _load(checkpoint: Checkpoint, like: Any, sharding: Any) -> Any:
     if sharding is None:
         return _read_tree(checkpoint, lambda name: from_tensor(checkpoint[name]), like)
 

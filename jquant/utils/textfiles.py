@@ -3,10 +3,19 @@
 import io
 import json
 import os
+from pathlib import Path
 from typing import Any
 
 from jquant.utils import limits
 from jquant.utils.errors import naming
+
+
+def is_present(path: Path) -> bool:
+    """For a file that a folder may lack. Raises at a broken link, or a pipe, which would hang."""
+    if os.path.lexists(path) and not path.is_file():
+        kind = "a link that leads to no file" if path.is_symlink() else "not a regular file"
+        raise OSError(f"{path} is {kind}. Put the file itself there, or remove it.")
+    return path.is_file()
 
 
 def read_bytes(path: str | os.PathLike[str], limit: int = limits.FILE_BYTES) -> bytes:

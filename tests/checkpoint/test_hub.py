@@ -100,6 +100,18 @@ def test_a_cached_model_needs_no_network(server, monkeypatch):
         hub.weights_path("owner/other")
 
 
+def test_a_conversion_fetches_the_other_files_and_no_other_weights(server):
+    others = {"modules.json": b'[{"path": "2_Dense"}]', "2_Dense/model.safetensors": b"dense"}
+    others |= {"vocab[1].txt": b"a"}
+    server.files |= others | {"onnx/model.onnx": b"", ".gitattributes": b"", "tf_model.h5": b""}
+    with pytest.warns(UserWarning, match=r"source: onnx/\. These"):
+        assert hub.other_files("owner/name") == others
+    assert not list(hub.weights_path("owner/name").rglob("*.onnx"))
+    server.fault = unplugged
+    with pytest.warns(UserWarning, match="Only those of its files that are cached"):
+        assert hub.other_files("owner/name") == others
+
+
 def test_a_revision_and_only_the_shards_that_the_index_names(server):
     server.files["part.safetensors"] = server.files.pop(old := "model-00001-of-00002.safetensors")
     server.files[INDEX] = server.files[INDEX].replace(old.encode(), b"part.safetensors")

@@ -159,8 +159,14 @@ def test_a_killed_run_leaves_the_old_checkpoint_and_resumes(source, tmp_path):
 
 
 def test_a_damaged_shard_is_written_again(source, tmp_path):
-    os.truncate(interrupt(source, tmp_path / "out")[0], 2000)
-    conversion.convert(source, tmp_path / "out", QUICK)
+    cut, flipped, *_ = interrupt(source, tmp_path / "out")
+    os.truncate(cut, 2000)
+    data = bytearray(flipped.read_bytes())
+    data[-1] ^= 1
+    flipped.write_bytes(data)
+    with pytest.warns(UserWarning, match="is damaged, so it is written again") as caught:
+        conversion.convert(source, tmp_path / "out", QUICK)
+    assert sum("is damaged" in str(warning.message) for warning in caught) == 2
     assert contents(tmp_path / "out") == expected(source, QUICK)
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import jquant
 from jquant.array.trees import is_offloaded
-from jquant.cli import common, main
+from jquant.cli import compile_cache, main
 from jquant.config.deepspeed import Placement
 from jquant.models.placement import offload_store
 from jquant.params.report import rows
@@ -94,7 +94,7 @@ def test_a_model_that_fits_is_not_offloaded(budget, packed):
 
 
 def test_the_command_line_takes_a_budget(packed, capsys, monkeypatch):
-    monkeypatch.setattr(common, "_keep_compiled_programs", lambda: None)
+    monkeypatch.setattr(compile_cache, "enable", lambda: None)
     with pytest.raises(SystemExit):
         main(
             ["generate", str(packed[0]), "-p", "Hi", "--memory-budget", "1kB", "--offload", "disk"]
