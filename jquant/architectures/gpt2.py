@@ -10,6 +10,7 @@ def read(options: Options) -> Architecture:
     layers = options.size("n_layer", 12, limits.LAYERS)
     if width % heads:
         raise ValueError(f"n_head={heads} does not divide n_embd={width}.")
+    options.fixed("add_cross_attention", False)
     scale = (width // heads) ** -0.5 if options.flag("scale_attn_weights", True) else 1.0
     fading = options.flag("scale_attn_by_inverse_layer_idx", False)
     return Architecture(

@@ -1,5 +1,6 @@
 """Llama, from which most other descriptions start."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from jquant.architectures.description import ACTIVATIONS, Architecture, Family, Gguf
@@ -51,6 +52,19 @@ def read_window(options: Options) -> int | None:
     """For the relatives that slide one. Null turns it off."""
     window = options.size("sliding_window", 4096)
     return None if options.fields.get("sliding_window", window) is None else window
+
+
+def read_windows(
+    options: Options, window: int | None, sliding: Sequence[bool]
+) -> tuple[int | None, ...]:
+    """Each layer's window. `sliding` tells which have one, unless `layer_types` does."""
+    names = ("full_attention", "sliding_attention")[: 1 + bool(window)]
+    kinds = options.listed("layer_types") or [names[-1 if each else 0] for each in sliding]
+    if len(kinds) != len(sliding) or any(kind not in names for kind in kinds):
+        raise ValueError(
+            f"layer_types={kinds!r:.200} must give each of {len(sliding)} layers one of {names}."
+        )
+    return tuple(window if kind == "sliding_attention" else None for kind in kinds)
 
 
 LLAMA = Family(

@@ -19,17 +19,10 @@ def read_qwen3(options: Options) -> Architecture:
 
 
 def _windows(options: Options, layers: int) -> tuple[int | None, ...]:
-    window = llama.read_window(options)
-    enabled = options.flag("use_sliding_window", False) and window is not None
+    options.get("sliding_window")  # With the switch off, any value may stand there.
+    window = llama.read_window(options) if options.flag("use_sliding_window", False) else None
     first = options.index("max_window_layers", 28)
-    names = "full_attention", "sliding_attention"
-    kinds = options.listed("layer_types") or [names[enabled and i >= first] for i in range(layers)]
-    if len(kinds) != layers or any(kind not in names[: 1 + enabled] for kind in kinds):
-        raise ValueError(
-            f"layer_types={kinds!r:.200} must give each of {layers} layers one of "
-            f"{names[: 1 + enabled]}."
-        )
-    return tuple(window if kind == "sliding_attention" else None for kind in kinds)
+    return llama.read_windows(options, window, [layer >= first for layer in range(layers)])
 
 
 FAMILIES = (

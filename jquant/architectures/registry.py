@@ -1,13 +1,14 @@
 """Every description, and the way from a config.json to its own."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jquant.architectures import gemma, gpt2, llama, mistral, phi3, qwen
 from jquant.architectures.description import Architecture, Family
+from jquant.utils.errors import printable
 from jquant.utils.options import Options
 
-_ALL = llama.LLAMA, mistral.MISTRAL, *qwen.FAMILIES, gpt2.GPT2, phi3.PHI3, *gemma.FAMILIES
+_ALL = llama.LLAMA, *mistral.FAMILIES, *qwen.FAMILIES, gpt2.GPT2, phi3.PHI3, *gemma.FAMILIES
 FAMILIES = {family.model_type: family for family in _ALL}
 # Where several share a name in GGUF, a file of that name is the first of them.
 GGUF_FAMILIES = {family.gguf.name: family for family in reversed(_ALL)}
@@ -26,6 +27,19 @@ _HARMLESS = """
     *_max_len *_loss_coef *_init_* init_* pad_vocab_size_* make_vocab_size_* flash_attn* *_fused_*
     fused_* *_checkpointing task_hashes return_legacy_* exponential_decay_* *_tp_plan *_pp_plan
 """.split()  # noqa: SIM905
+# What transformers or llama.cpp would act on, and no description does. A GGUF file's config has
+# these keys only where they depart from the architecture.
+_NOT_RUN = (
+    "per_layer_config",
+    "*.expert_count",
+    "*.attention.causal",
+    "*.attention.value_length",
+    "*.rope.dimension_count",
+)
+_WAY_OUT = (
+    "torch_bridge.load_model runs any of transformers' models from its Hugging Face folder, and "
+    "jquant.load gives the weights of any checkpoint."
+)
 
 
 def family_of(model: Architecture) -> Family:
@@ -33,22 +47,38 @@ def family_of(model: Architecture) -> Family:
 
 
 def read_architecture(config: Mapping[str, Any]) -> Architecture:
-    """Raises if the config asks for anything that the model would not do."""
+    """Raises if the config asks for anything that transformers would do, and the model not."""
     options = Options(config)
-    readers = {name: family.read for name, family in FAMILIES.items() if family.read}
-    read = readers[options.choice("model_type", readers)]
-    for name in options.listed("architectures"):
-        if not str(name).endswith(("ForCausalLM", "LMHeadModel")):
-            raise ValueError(f"the architecture {name!r} is not a causal language model.")
-    for name in "is_encoder_decoder", "add_cross_attention", "rope_interleaved", "use_mrope":
-        options.fixed(name, False)
+    read = _reader(options)
     options.fixed("is_causal", True)
-    options.fixed("pruned_heads", {})
     architecture = read(options)
-    options.refuse_unknown(_HARMLESS)
+    for name in options.unread(_NOT_RUN):
+        if config[name] != {}:
+            raise ValueError(
+                f"{printable(name):.80}={config[name]!r:.80} is not supported. {_WAY_OUT}"
+            )
     if architecture.heads % architecture.kv_heads:
         raise ValueError(
             f"num_key_value_heads={architecture.kv_heads} does not divide "
             f"num_attention_heads={architecture.heads}."
         )
+    options.warn_of_unread(_HARMLESS)
     return architecture
+
+
+def _reader(options: Options) -> Callable[[Options], Architecture]:
+    readers = {name: family.read for name, family in FAMILIES.items() if family.read}
+    if not isinstance(kind := options.get("model_type"), str):
+        raise ValueError(f"model_type must name an architecture, not {kind!r:.80}. {_WAY_OUT}")
+    if kind not in readers:
+        raise ValueError(
+            f"the architecture {kind!r:.80} is not supported: jquant runs {', '.join(readers)}. "
+            f"{_WAY_OUT}"
+        )
+    for name in options.listed("architectures"):
+        if not str(name).endswith(("ForCausalLM", "LMHeadModel")):
+            raise ValueError(
+                f"the architecture {name!r:.80} is not supported: jquant runs only causal language "
+                f"models. {_WAY_OUT}"
+            )
+    return readers[kind]

@@ -35,9 +35,11 @@ def read_rope(config: Options, depth: int, context: int) -> Rope:
     if not isinstance(fields, dict):
         raise ValueError(f"the RoPE parameters must be an object, not {fields!r:.80}.")
     options = Options(fields)
-    for source in config, options:
-        source.fixed("partial_rotary_factor", 1)
     kind = options.choice("rope_type", _SCALINGS, options.get("type", "default"))
+    for source in config, options:
+        # In these architectures, only transformers' scalings read it.
+        if kind != "default" or source.fields.get("partial_rotary_factor") == 1:
+            source.fixed("partial_rotary_factor", 1)
     base = options.number("rope_theta", config.number("rope_theta", 10000))
     if base <= 1:
         raise ValueError(f"rope_theta must be above 1, not {base}.")
@@ -45,7 +47,7 @@ def read_rope(config: Options, depth: int, context: int) -> Rope:
     trained = config.size("original_max_position_embeddings", trained)
     frequencies = base ** -(np.arange(0, depth, 2) / depth)
     rope = _SCALINGS[kind](frequencies, options, trained, context)
-    options.refuse_unknown(harmless=["finetuned"])
+    options.warn_of_unread(harmless=["finetuned"])
     return rope
 
 

@@ -16,8 +16,8 @@ class FallbackWarning(UserWarning):
 
 
 @functools.cache
-def notice_once(message: str) -> None:
-    warnings.warn(message, FallbackWarning, stacklevel=2)
+def notice_once(message: str, category: type[Warning] = FallbackWarning) -> None:
+    warnings.warn(message, category, stacklevel=2)
 
 
 def suggest(word: object, options: Iterable[str]) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from jquant.utils.errors import check_choice, printable, suggest
+from jquant.utils.errors import notice_once, printable
 
 
 class Options:
@@ -24,6 +24,7 @@ class Options:
 
     def size(self, name: str, default: int | None = None, most: int = 2**31 - 1) -> int:
         value = self.get(name, default)
+        value = int(value) if type(value) is float and value.is_integer() else value
         self._require(type(value) is int and value > 0, name, "a positive integer")
         self._require(value <= most, name, f"at most {most}")
         return value
@@ -53,23 +54,33 @@ class Options:
         return value
 
     def choice(self, name: str, choices: Collection[str], default: str | None = None) -> str:
-        check_choice(name, value := self.get(name, default), choices)
+        """A file's value is no slip of the user's, so no near one is offered."""
+        if not (isinstance(value := self.get(name, default), str) and value in choices):
+            raise ValueError(
+                f"{name}={value!r:.80} is not supported; jquant runs only {', '.join(choices)}."
+            )
         return value
 
     def fixed(self, name: str, only: Any) -> None:
         if (value := self.get(name, only)) != only:
             raise ValueError(f"{name}={value!r:.80} is not supported; jquant runs only {only!r}.")
 
-    def refuse_unknown(self, harmless: Iterable[str] = ()) -> None:
-        """`harmless` holds globs of fields that have no bearing on the logits."""
-        for name, value in self.fields.items():
-            known = name in self._known or any(fnmatchcase(name, glob) for glob in harmless)
-            if not known and value is not None:
-                raise ValueError(
-                    f"the option {printable(name):.80}={value!r:.80} is unknown, and ignoring it "
-                    f"could give wrong results.{suggest(name, self._known)} If it is harmless, "
-                    "remove it from a local copy, or load the model with torch_bridge."
-                )
+    def unread(self, globs: Iterable[str] = ("*",)) -> list[str]:
+        """The fields that are set, and that nothing asked for."""
+        names = (name for name in self.fields if name not in self._known)
+        matching = (name for name in names if any(fnmatchcase(name, glob) for glob in globs))
+        return [name for name in matching if self.fields[name] is not None]
+
+    def warn_of_unread(self, harmless: Iterable[str] = ()) -> None:
+        """`harmless` holds globs of fields that no runtime would heed. Nor does one that is off."""
+        quiet = set(self.unread(harmless))
+        names = [name for name in self.unread() if self.fields[name] and name not in quiet]
+        if listed := ", ".join(f"{name:.80}={self.fields[name]!r:.80}" for name in names):
+            notice_once(
+                f"The model's config has {printable(listed):.400}. jquant passes over this, as "
+                "transformers does; another runtime, or the model's own code, may heed it.",
+                UserWarning,
+            )
 
     def _require(self, holds: bool, name: str, wanted: str) -> None:
         if not holds:

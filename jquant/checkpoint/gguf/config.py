@@ -1,5 +1,6 @@
 """Between GGUF's metadata and config.json."""
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -8,6 +9,8 @@ import numpy as np
 from jquant.architectures.description import ACTIVATIONS, Architecture
 from jquant.architectures.llama import LLAMA
 from jquant.architectures.registry import GGUF_FAMILIES, family_of
+from jquant.architectures.rope import Rope, read_rope
+from jquant.utils import limits
 from jquant.utils.options import Options
 
 # A tensor that divides each of RoPE's frequencies, as Llama 3's scaling does.
@@ -19,8 +22,15 @@ _SCALING_KEYS = {
     "rope.scaling.original_context_length": "original_max_position_embeddings",
     "rope.scaling.finetuned": "finetuned",
 }
+_YARN_KEYS = {
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+}
+# Multiplies RoPE's gain. llama.cpp heeds it, unlike `yarn_attn_factor`, in which its converter puts
+# either of two fields of config.json that mean different things.
+_GAIN = "rope.scaling.attn_factor"
 # The value at which a key has no effect, where that is not zero.
-_NEUTRAL = {"attention.causal": True, "rope.scaling.attn_factor": 1.0}
+_NEUTRAL = {"attention.causal": True, "rope.scaling.yarn_ext_factor": 1.0}
 
 
 def own_keys(metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,7 +60,7 @@ def to_config(
     if "attn_output" not in family.biased:
         config["attention_bias"] = "blk.0.attn_output.bias" in names
         config["mlp_bias"] = "blk.0.ffn_up.bias" in names
-    # `load_model` refuses the fields that it does not know, and so whatever is left here.
+    # `read_architecture` refuses those of the rest that llama.cpp heeds, and warns of the others.
     rest = {key: value for key, value in keys.items() if value != _NEUTRAL.get(key, 0)}
     return config | {f"{architecture}.{key}": value for key, value in rest.items()}
 
@@ -65,15 +75,31 @@ def _add_rope_fields(
     for key in "attention.value_length", "rope.dimension_count":
         if keys.get(key) == depth:
             del keys[key]
+    if scaling := _scaling(keys, depth, factors):
+        config["rope_scaling"] = scaling
+
+
+def _scaling(keys: dict[str, Any], depth: Any, factors: list[float] | None) -> dict[str, Any]:
+    """config.json's `rope_scaling`, from the keys that it takes out."""
+    gain = Options({_GAIN: keys.pop(_GAIN, None)}).number(_GAIN, 1)
     scaling = {field: keys.pop(key) for key, field in _SCALING_KEYS.items() if key in keys}
     # llama.cpp takes a factor with no type as linear.
-    if scaling.get("factor") and scaling.setdefault("rope_type", "linear") != "none":
-        config["rope_scaling"] = scaling
-    if factors is not None:
-        if "rope_scaling" in config:
-            raise ValueError(f"it scales RoPE twice: by {ROPE_FACTORS}, and by {scaling}.")
-        same = dict(short_factor=factors, long_factor=factors, factor=1.0, attention_factor=1.0)
-        config["rope_scaling"] = {"rope_type": "longrope", **same}
+    if not scaling.get("factor") or scaling.setdefault("rope_type", "linear") == "none":
+        scaling = {}
+    if scaling and factors is not None:
+        raise ValueError(f"it scales RoPE twice: by {ROPE_FACTORS}, and by {scaling}.")
+    factor = Options(scaling).number("factor", 1)
+    if scaling.get("rope_type") == "yarn":
+        scaling |= {field: keys.pop(key) for key, field in _YARN_KEYS.items() if key in keys}
+        usual = 1 + 0.1 * math.log(max(factor, 1))
+        return scaling | ({} if gain == 1 else {"attention_factor": gain * usual})
+    if factors is None and (gain == 1 or scaling.get("rope_type", "linear") != "linear"):
+        return scaling
+    # Of transformers' scalings, only this one has a gain, and a factor for each frequency.
+    pairs = Options({"head_dim": depth}).size("head_dim", most=limits.HEAD_DIM) // 2
+    each = [factor] * pairs if factors is None else factors
+    same = dict(short_factor=each, long_factor=each, factor=1.0, attention_factor=gain)
+    return {"rope_type": "longrope", **same}
 
 
 def _shortest(value: Any) -> Any:
@@ -127,11 +153,8 @@ def _rope(
         return keys, None
     rope = model.rope
     assert rope is not None
-    if kind in ("linear", "yarn") and {"factor"} <= fields.keys() <= {*_SCALING_KEYS.values()}:
-        fields["factor"] = float(fields["factor"])
-        if kind == "yarn":  # llama.cpp would take the whole context for the trained one.
-            fields["original_max_position_embeddings"] = round(rope.reach / fields["factor"])
-        return keys | {key: fields[f] for key, f in _SCALING_KEYS.items() if f in fields}, None
+    if kind in ("linear", "yarn") and (scaling := _scaling_keys(fields, base, model.depth, rope)):
+        return keys | scaling, None
     steady = rope.threshold is None or rope.long_frequencies == rope.frequencies
     if name != LLAMA.gguf.name or rope.gain != 1 or not steady:
         raise ValueError(
@@ -140,3 +163,18 @@ def _rope(
         )
     unscaled = base ** -(np.arange(0, model.depth, 2) / model.depth)
     return keys, (unscaled / rope.frequencies).astype(np.float32)
+
+
+def _scaling_keys(fields: Mapping[str, Any], base: float, depth: int, rope: Rope) -> dict[str, Any]:
+    """The keys from which llama.cpp would compute this RoPE, if there are any."""
+    if fields.get("factor") is None:
+        return {}
+    kept = {field: fields[field] for field in ("rope_type", "finetuned") if field in fields}
+    kept["factor"] = float(fields["factor"])
+    if kept["rope_type"] == "yarn":  # llama.cpp would take the whole context for the trained one.
+        kept["original_max_position_embeddings"] = round(rope.reach / kept["factor"])
+    plain = read_rope(Options({"rope_scaling": kept, "rope_theta": base}), depth, 1)
+    if plain.frequencies != rope.frequencies:
+        return {}
+    keys = {key: kept[field] for key, field in _SCALING_KEYS.items() if field in kept}
+    return keys | ({} if rope.gain == plain.gain else {_GAIN: rope.gain / plain.gain})
