@@ -33,10 +33,10 @@ class BitsAndBytes(Method):
 
     def __init__(self, fields: Mapping[str, Any]) -> None:
         options = Options(fields)
-        self._wide = options.flag("load_in_8bit", False)
-        if self._wide == options.flag("load_in_4bit", False):
+        self._wide = options.flag("load_in_8bit", options.flag("_load_in_8bit", False))
+        if self._wide == options.flag("load_in_4bit", options.flag("_load_in_4bit", False)):
             raise ValueError("exactly one of load_in_4bit and load_in_8bit must be true.")
-        self._table = options.choice("bnb_4bit_quant_type", _FORMATS, "fp4")
+        self._table = "" if self._wide else options.choice("bnb_4bit_quant_type", _FORMATS, "fp4")
         self._nested = options.get("bnb_4bit_use_double_quant")
         self._threshold = options.get("llm_int8_threshold", 6.0)
 

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jquant.architectures.tensors import is_table
-from jquant.checkpoint.hf.floats import E4M3, E8M0, block_tile, fp8_tensor
+from jquant.checkpoint.hf.floats import E4M3, E8M0, block_tile, read_fp8
 from jquant.checkpoint.hf.integers import as_stream, integer_tensor, unpack_words, word_count
 from jquant.checkpoint.hf.layer import DISAGREE, Layer, Method, check_patterns, not_read
+from jquant.checkpoint.hf.settings import is_dense
 from jquant.checkpoint.rows import by_rows
 from jquant.formats import FORMATS, bitstream
 from jquant.formats.plain import PlainTensor
-from jquant.formats.scheme import Scheme, Tile, grid_shape
+from jquant.formats.scheme import Scheme, Tile, grid_shape, tile_sizes
+from jquant.formats.spec import FLOAT_DTYPES
 from jquant.utils import patterns
 from jquant.utils.options import Options
 
@@ -24,6 +26,10 @@ LAYOUTS = {
     "mxfp4": "mxfp4-pack-quantized",
 }
 _UNPACKED = ("int-quantized", "naive-quantized")
+_MXFP8 = "mxfp8-quantized"
+# Floats, with the scales by which they are to be rounded.
+_DENSE = "dense"
+_FORMATS = (*LAYOUTS.values(), *_UNPACKED, _MXFP8, _DENSE, "mixed-precision")
 _STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
 
 
@@ -52,10 +58,11 @@ class CompressedTensors(Method):
         _refuse_other_layouts(fields)
         self._cache = _in_words(fields.get("kv_cache_scheme"))
         self._groups: dict[str, _Group] = {}
-        for name, group in _options("config_groups", fields.get("config_groups")).fields.items():
+        groups = _options("config_groups", fields.get("config_groups") or {})
+        for name, group in groups.fields.items():
             options = _options(f"the group {name!r}", group)
             if options.get("weights") is not None:
-                layout = options.get("format", fields.get("format"))
+                layout = options.get("format", fields.get("format") or _DENSE)
                 targets = map(str, options.listed("targets"))
                 self._groups |= dict.fromkeys(targets, _read_group(options, layout))
         self._patterns = sorted(target[3:] for target in self._groups if target.startswith("re:"))
@@ -65,10 +72,12 @@ class CompressedTensors(Method):
         group = self._group(layer.name)
         if group.scheme.row.kind == "int":
             return _read_integers(layer, group)
+        # Early versions store zero points for floats too.
+        if ".weight_zero_point" in layer and layer.entry(".weight_zero_point").read().any():
+            raise not_read("floats with zero points")
         if group.scheme.bits == 4:
             return _read_fp4(layer, group.scheme)
-        scale = layer.grid(".weight_scale", group.scheme.tile, layer.shape(".weight", 2))
-        return fp8_tensor(layer, group.scheme.tile, scale)
+        return read_fp8(layer, ".weight_scale", group.scheme.tile, group.layout == _MXFP8)
 
     def activations(self, layer: str) -> str | None:
         return self._group(layer).activations
@@ -94,22 +103,34 @@ def _options(what: str, fields: object) -> Options:
 
 def _refuse_other_layouts(fields: Mapping[str, Any]) -> None:
     for key in "sparsity_config", "moe_sparsity_config":
-        if fields.get(key):
+        if not is_dense(fields.get(key)):
             raise not_read(f"sparse weights ({key}={fields[key]!r:.120})")
-    if fields.get("transform_config"):
-        raise not_read("weights with rotations or other transforms (transform_config)")
-    if (layout := fields.get("format")) not in (*LAYOUTS.values(), *_UNPACKED, "mixed-precision"):
+    transforms = _options("transform_config", fields.get("transform_config") or {})
+    schemes = _options("transform_config", transforms.get("config_groups", transforms.fields))
+    if not all(map(_is_in_the_weights, schemes.fields.values())):
+        raise not_read("rotations or other transforms of activations (transform_config)")
+    if (layout := fields.get("format") or _DENSE) not in _FORMATS:
         raise not_read(f"compressed-tensors' format {layout!r}")
 
 
+def _is_in_the_weights(transform: object) -> bool:
+    """Such a transform, as SpinQuant's first two, was applied before the weights were saved."""
+    uses = _options("a transform", transform).listed("apply")
+    places = [_options("a transform's use", use).get("location") for use in uses]
+    return bool(places) and all(place in ("weight_input", "weight_output") for place in places)
+
+
 def _read_group(group: Options, layout: Any) -> _Group:
-    if layout not in (*LAYOUTS.values(), *_UNPACKED):
+    if layout not in _FORMATS:
         raise not_read(f"compressed-tensors' format {layout!r}")
     weights = _options("weights", group.get("weights"))
     tile = _tile(weights)
     scheme = Scheme(_format(weights, tile), tile, weights.flag("symmetric", True))
-    loose = _UNPACKED if scheme.row.kind == "int" else _UNPACKED[1:] * (scheme.bits == 8)
-    if layout not in (LAYOUTS[scheme.format], *loose):
+    others = (*_UNPACKED, _DENSE) if scheme.row.kind == "int" else ()
+    others = ("naive-quantized", _MXFP8) if scheme.format == "fp8" else others
+    if layout == _DENSE and not others.count(_DENSE):
+        raise not_read(f"{scheme} weights that were saved uncompressed")
+    if layout not in (LAYOUTS[scheme.format], *others, "mixed-precision"):
         raise ValueError(f"the format {layout!r} cannot hold weights in {scheme}. {DISAGREE}")
     outputs = _in_words(group.get("output_activations"))
     sides = _in_words(group.get("input_activations")), outputs and f"outputs in {outputs}"
@@ -154,9 +175,12 @@ def _in_words(rounding: object) -> str | None:
 
 def _read_integers(layer: Layer, group: _Group) -> PlainTensor:
     bits, tile, symmetric = group.scheme.bits, group.scheme.tile, group.scheme.symmetric
-    if group.layout in _UNPACKED:
+    if group.layout in (*_UNPACKED, _DENSE) or (
+        group.layout == "mixed-precision" and ".weight" in layer
+    ):
         outputs, inputs = layer.shape(".weight", 2)
-        signed = layer.checked(".weight", [np.int8])
+        dense = group.layout == _DENSE
+        signed = _rounded(layer, group.scheme) if dense else layer.checked(".weight", [np.int8])
         codes = by_rows(lambda rows: bitstream.pack(_unsigned(rows, bits), bits), signed, inputs)
     else:
         outputs, inputs = layer.read(".weight_shape", [np.int32, np.int64], [2]).tolist()
@@ -165,10 +189,37 @@ def _read_integers(layer: Layer, group: _Group) -> PlainTensor:
     parts = {"codes": codes, "scale": layer.grid(".weight_scale", tile, (outputs, inputs))}
     if not symmetric or ".weight_zero_point" in layer:
         parts["zero"] = _zero_points(layer, bits, grid_shape(tile, inputs, outputs)[::-1])
-    groups = None
-    if group.act_order or ".weight_g_idx" in layer:
-        groups = layer.read(".weight_g_idx", [np.int32, np.int64], [inputs])
+    groups = _group_indices(layer, inputs, required=group.act_order)
     return integer_tensor(bits, tile, (outputs, inputs), parts, symmetric=symmetric, groups=groups)
+
+
+def _group_indices(layer: Layer, inputs: int, required: bool = False) -> np.ndarray | None:
+    """A g_idx that was never filled in holds -1."""
+    if not (required or ".weight_g_idx" in layer):
+        return None
+    groups = layer.read(".weight_g_idx", [np.int32, np.int64], [inputs])
+    return None if (groups == -1).all() else groups
+
+
+def _rounded(layer: Layer, scheme: Scheme) -> np.ndarray:
+    """The int8 values to which compressed-tensors would round a float weight, in its own type."""
+    outputs, inputs = shape = layer.shape(".weight", 2)
+    width, height = tile_sizes(scheme.tile, inputs, outputs)
+    groups = _group_indices(layer, inputs)
+    columns = np.arange(inputs) // width if groups is None else groups
+
+    def spread(suffix: str, dtypes: Any) -> np.ndarray:
+        grid = layer.grid(suffix, scheme.tile, shape, dtypes)
+        return grid[np.arange(outputs) // height].take(columns, axis=1, mode="clip")
+
+    with np.errstate(all="ignore"):
+        steps = layer.read(".weight", FLOAT_DTYPES) / spread(".weight_scale", FLOAT_DTYPES)
+    if ".weight_zero_point" in layer:
+        steps += spread(".weight_zero_point", [np.int8]).astype(steps.dtype)
+    if np.isnan(steps).any():
+        raise ValueError("it holds NaN, or a scale of zero. Quantize the model again.")
+    half = 2 ** (scheme.bits - 1)
+    return np.rint(steps.astype(np.float32).clip(-half, half - 1)).astype(np.int8)
 
 
 def _zero_points(layer: Layer, bits: int, shape: tuple[int, ...]) -> np.ndarray:

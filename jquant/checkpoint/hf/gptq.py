@@ -35,15 +35,13 @@ class Gptq(Method):
         if not isinstance(rules, dict) or not all(isinstance(r, dict) for r in rules.values()):
             raise ValueError(f"dynamic must map patterns to settings, not {rules!r:.80}.")
         usual = {key: fields.get(key) for key in ("bits", "group_size", "sym")}
-        self._overrides = [
-            (re.sub(r"^[+-]:", "", pattern), _settings(usual | changes))
-            for pattern, changes in rules.items()
-        ]
+        # These are checked as they are used, since those of a float layer may say 16 bits.
+        self._overrides = [(re.sub(r"^[+-]:", "", p), usual | rule) for p, rule in rules.items()]
         check_patterns([pattern for pattern, _ in self._overrides])
 
     def read(self, layer: Layer) -> PlainTensor:
         matches = (how for p, how in self._overrides if patterns.fits(p, layer.name, "match"))
-        bits, tile, symmetric = next(matches, self._settings)
+        bits, tile, symmetric = next(map(_settings, matches), self._settings)
         rows, outputs = layer.shape(".qweight", 2)
         groups = layer.read(".g_idx", [np.int32, np.int64]).ravel() if ".g_idx" in layer else None
         inputs = rows * 32 // bits if groups is None else len(groups)
@@ -73,7 +71,7 @@ class Gptq(Method):
 
 
 def group_tile(options: Options) -> Tile:
-    return None if options.get("group_size") == -1 else options.size("group_size"), 1
+    return None if options.get("group_size") == -1 else options.size("group_size", 128), 1
 
 
 def _version(options: Options) -> int:
@@ -84,7 +82,7 @@ def _version(options: Options) -> int:
         if layout not in _VERSIONS:
             raise not_read(f"GPTQ's {layout!r} layout (Marlin, BitBLAS and the like)")
     for key, usual in ("pack_dtype", "int32"), ("rotation", None), ("adapter", None):
-        if (value := options.get(key) or usual) != usual:
+        if (value := options.get(key) or usual) not in (usual, f"torch.{usual}"):
             raise not_read(f"GPTQ with {key}={value!r:.80}")
     return _VERSIONS[layouts[0]] if layouts else 1
 

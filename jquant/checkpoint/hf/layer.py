@@ -13,6 +13,16 @@ from jquant.formats.spec import FLOAT_DTYPES
 from jquant.utils import limits, patterns
 
 DISAGREE = "The config and the tensors disagree; fetch both from the same source."
+# How the names end of tensors that only a quantized layer has.
+TELLTALES = (
+    ".qweight",
+    ".weight_packed",
+    ".weight_scale",
+    ".weight_scale_inv",
+    ".SCB",
+    ".weight.absmax",
+    "_proj_blocks",
+)
 
 
 class Layer:

@@ -8,52 +8,42 @@ from typing import Any
 import numpy as np
 
 from jquant.architectures.tensors import has_bias
-from jquant.checkpoint.hf.awq import Awq
+from jquant.checkpoint.hf.auto_round import AutoRound
+from jquant.checkpoint.hf.awq import Awq, take_divisors, with_divided_inputs
 from jquant.checkpoint.hf.bitsandbytes import BitsAndBytes
 from jquant.checkpoint.hf.compressed import CompressedTensors
-from jquant.checkpoint.hf.floats import Fp8, Mxfp4
+from jquant.checkpoint.hf.floats import FbgemmFp8, Fp8, Mxfp4, Mxfp8
 from jquant.checkpoint.hf.gptq import Gptq
-from jquant.checkpoint.hf.layer import DISAGREE, Layer, Method, not_read
+from jquant.checkpoint.hf.layer import DISAGREE, TELLTALES, Layer, Method, not_read
+from jquant.checkpoint.hf.modelopt import ModelOpt
+from jquant.checkpoint.hf.settings import method_name as method_name
+from jquant.checkpoint.hf.settings import with_settings
 from jquant.checkpoint.safetensors_files import Entry
 from jquant.formats.plain import PlainTensor, Readers
-from jquant.utils.textfiles import read_json
 
 # AutoGPTQ's own names for a model's weights and settings.
 GPTQ_WEIGHTS, GPTQ_SETTINGS = "gptq_model*.safetensors", "quantize_config.json"
 
+with_gptq_settings = with_settings
+
 _METHODS: dict[str, type[Method]] = {
+    "auto-round": AutoRound,
     "awq": Awq,
     "bitsandbytes": BitsAndBytes,
     "compressed-tensors": CompressedTensors,
+    "fbgemm_fp8": FbgemmFp8,
     "fp8": Fp8,
     "gptq": Gptq,
+    "modelopt": ModelOpt,
     "mxfp4": Mxfp4,
+    "mxfp8": Mxfp8,
 }
-_TELLTALES = (
-    ".qweight",
-    ".weight_packed",
-    ".weight_scale",
-    ".weight_scale_inv",
-    ".SCB",
-    ".weight.absmax",
-    "_proj_blocks",
-)
 
 
 def weights_in(path: Path) -> Path:
     """The file in a folder that has AutoGPTQ's name; or else `path` itself."""
     files = [] if any(path.glob("model.safetensors*")) else list(path.glob(GPTQ_WEIGHTS))
     return files[0] if len(files) == 1 else path
-
-
-def with_gptq_settings(config: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Older GPTQ folders keep their settings, or some of them, in a file of their own."""
-    fields = config.get("quantization_config") or {"quant_method": "gptq"}
-    if not (isinstance(fields, dict) and (folder / GPTQ_SETTINGS).exists()):
-        return config
-    if method_name(fields) != "gptq":
-        return config
-    return config | {"quantization_config": read_json(folder / GPTQ_SETTINGS) | fields}
 
 
 def method_for(fields: object) -> Method:
@@ -64,12 +54,6 @@ def method_for(fields: object) -> Method:
     if name not in _METHODS:
         raise not_read(f"the quant_method {name!r}, only {', '.join(_METHODS)} and its own")
     return _METHODS[name](fields)
-
-
-def method_name(fields: Mapping[str, Any]) -> str:
-    # Early versions of transformers knew one method, and did not name it.
-    implied = "bitsandbytes" if {"load_in_4bit", "load_in_8bit"} & fields.keys() else None
-    return str(fields.get("quant_method", implied)).lower()
 
 
 def import_tensors(
@@ -85,18 +69,20 @@ def import_tensors(
         raise ValueError(
             f"config.json has a quantization_config, but no tensor is quantized. {DISAGREE}"
         )
-    if isinstance(method, Gptq):
+    if isinstance(method, Gptq | AutoRound):
         _drop_filler_biases(config, layers, rest)
+    divisors = take_divisors({layer.name for layer in layers}, rest)
     readers: dict[str, Callable[[], Any]] = {name: entry.read for name, entry in rest.items()}
     for layer in layers:
-        readers[layer.name + method.WEIGHT] = functools.partial(_read, method, layer)
+        read = functools.partial(_read, method, layer, divisors.get(layer.name))
+        readers[layer.name + method.WEIGHT] = read
     return dict(sorted(readers.items())), activations
 
 
 def check_unquantized(entries: Mapping[str, Entry]) -> None:
     """Refuses the parts of quantized layers that no config accounts for."""
     for name in entries:
-        if name.endswith(_TELLTALES):
+        if name.endswith(TELLTALES):
             raise ValueError(
                 f"{name!r} is part of a quantized layer, but config.json has no "
                 f"quantization_config that describes it. {DISAGREE}"
@@ -117,10 +103,10 @@ def _check_float(entries: Mapping[str, Entry]) -> None:
             )
 
 
-def _read(method: Method, layer: Layer) -> PlainTensor:
+def _read(method: Method, layer: Layer, divisors: Layer | None) -> PlainTensor:
     tensor = method.read(layer)
     layer.check_all_used()
-    return tensor
+    return tensor if divisors is None else with_divided_inputs(tensor, divisors)
 
 
 def _take_layers(method: Method, entries: dict[str, Entry]) -> list[Layer]:

@@ -1,6 +1,8 @@
 """Between a checkpoint's tensors and a model's parameters."""
 
 import functools
+import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -20,8 +22,9 @@ from jquant.architectures.tensors import (
     ties_of,
 )
 from jquant.array import from_plain, is_packed
+from jquant.array.ops.decode import dequantize
 from jquant.array.ops.slicing import split as split_packed
-from jquant.checkpoint.mapped import are_equal
+from jquant.checkpoint.mapped import are_equal, take_rows
 from jquant.checkpoint.reader import Tensor
 from jquant.config.assign import Layer, assign
 from jquant.config.config import QuantConfig, sparing_head
@@ -35,7 +38,7 @@ from jquant.params import sharded_reading
 from jquant.params.storage import to_tensor
 from jquant.quantizer.tree import quantize_layer
 from jquant.utils import system
-from jquant.utils.errors import naming, suggest
+from jquant.utils.errors import naming
 from jquant.utils.progress import Progress
 
 
@@ -163,8 +166,8 @@ def readers_of(
             readers |= _fused_readers(tensors, key, {each: shapes[each][0] for each in names})
         elif not name.endswith(family.buffers):
             raise ValueError(
-                f"The checkpoint has {key!r}, for which config.json leaves no place."
-                f"{suggest(name, shapes)}"
+                f"The checkpoint has {key!r}, for which config.json leaves no place. Fetch both "
+                "from the same source, or take that tensor out if the model does not need it."
             )
     if missing := [name for name in shapes if name not in readers]:
         raise ValueError(f"The checkpoint lacks {missing[0]!r} ({len(missing)} missing in all).")
@@ -184,14 +187,35 @@ def _check_same(tensors: Mapping[str, Tensor], table: str, head: str) -> None:
     """A tied head that is stored as well is passed over, so it must be the table."""
     if table == head:
         return
-    first: Any = tensors[table]
-    second: Any = tensors[head]
-    floats = isinstance(first, np.ndarray) and isinstance(second, np.ndarray)
-    if floats and not are_equal(tensors, table, head):
+    first, second = tensors[table], tensors[head]
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        error = 0 if are_equal(tensors, table, head) else math.inf
+    else:
+        error = _distance(first, second)
+    # Even 2-bit codes come this near to their floats, and unrelated weights do not.
+    if not error < 0.7:
         raise ValueError(
             f"config.json ties {head} to {table}, but the checkpoint holds different values for "
             "them. Set tie_word_embeddings to false."
         )
+    if error:
+        warnings.warn(
+            f"{head} is passed over, as config.json ties it to {table}. They are quantized "
+            "differently; to use both, set tie_word_embeddings to false.",
+            stacklevel=2,
+        )
+
+
+def _distance(first: Tensor, second: Tensor) -> float:
+    """The relative difference of two matrices' first rows."""
+    if first.shape != second.shape or len(first.shape) != 2:
+        return math.inf
+    rows = (take_rows(each, 0, min(each.shape[0], 256)) for each in (first, second))
+    a, b = (
+        np.asarray(dequantize(from_plain(x)) if isinstance(x, PlainTensor) else x, np.float32)
+        for x in rows
+    )
+    return float(np.linalg.norm(a - b) / max(np.linalg.norm(a), np.float32(1e-30)))
 
 
 def _fused_readers(
