@@ -1,10 +1,11 @@
 """`jquant convert --to compressed-tensors`."""
 
 import dataclasses
+import itertools
 import json
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,11 @@ from jquant.architectures.description import HEAD
 from jquant.architectures.tensors import is_table
 from jquant.array import from_plain
 from jquant.array.ops.decode import dequantize
-from jquant.checkpoint import atomic, safetensors_files
+from jquant.checkpoint import atomic, hub, safetensors_files
+from jquant.checkpoint.companions import CONFIG
 from jquant.checkpoint.hf.compressed import LAYOUTS
 from jquant.checkpoint.hf.floats import E4M3
-from jquant.checkpoint.hub import weights_path
-from jquant.checkpoint.reader import CONFIG, Checkpoint
+from jquant.checkpoint.reader import Checkpoint
 from jquant.formats import bitstream
 from jquant.formats.plain import PlainTensor, Tensor
 from jquant.formats.scheme import Scheme
@@ -33,6 +34,7 @@ from jquant.interop.export import (
     refuse_rounding,
     spread,
 )
+from jquant.interop.fusion import fused_sets, with_one_global_scale
 from jquant.utils.errors import naming
 
 _TARGET = "compressed-tensors"
@@ -43,12 +45,14 @@ _STAND_INS = {"fp4": "nvfp4-g16", "fp6": "int6-g32", "fp8_e5m2": "fp8-channel", 
 
 def export(source: str, out: Path, quant: str | None) -> None:
     check_vacant(out)
-    if quant is not None:
-        write(out, *load_source(source, quant))
-        return
-    checkpoint = Checkpoint(weights_path(source))
-    refuse_rounding({}, checkpoint.kv_cache)
-    write(out, checkpoint, checkpoint.files())
+    tensors: Mapping[str, Tensor]
+    if quant is None:
+        tensors = checkpoint = Checkpoint(hub.weights_path(source))
+        refuse_rounding({}, checkpoint.kv_cache)
+        files = checkpoint.files()
+    else:
+        tensors, files = load_source(source, quant, fused=True)
+    write(out, tensors, hub.other_files(source) | files)
 
 
 def write(out: Path, tensors: Mapping[str, Tensor], files: Mapping[str, bytes]) -> None:
@@ -56,27 +60,58 @@ def write(out: Path, tensors: Mapping[str, Tensor], files: Mapping[str, bytes]) 
     targets: dict[Scheme, list[str]] = defaultdict(list)
     ignored = {HEAD}
 
-    def stored(name: str) -> dict[str, np.ndarray]:
-        tensor, layer = tensors[name], name.removesuffix(".weight")
+    def stored(name: str, tensor: Tensor) -> dict[str, np.ndarray]:
+        layer = name.removesuffix(".weight")
         if not isinstance(tensor, PlainTensor):
             ignored.update([layer] * (tensor.ndim == 2))
             return {name: _narrowed(tensor)}
-        refuse_rounding({name: tensor})
         if is_table(layer):
             return {name: _decoded(layer, tensor)}
-        with naming(name):
-            _check(name, tensor := _one_level(tensor))
         targets[tensor.scheme].append(layer)
         return {layer + suffix: part for suffix, part in _parts(tensor).items()}
 
     with atomic.replacing(out) as draft:
         draft.mkdir()
-        safetensors_files.write(draft, map(stored, tensors), {"format": "pt"})
+        groups = itertools.starmap(stored, _fit_to_fuse(tensors))
+        safetensors_files.write(draft, groups, {"format": "pt"})
         config["dtype"] = _model_dtype(config, targets)
         config.pop("torch_dtype", None)
         config["quantization_config"] = _quantization_config(targets, ignored)
         for name, content in {**files, CONFIG: json.dumps(config, indent=2).encode()}.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_bytes(content)
+
+
+def _fit_to_fuse(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor, checked, and with the global scale of the set that vLLM fuses it with."""
+    mixed, errors = [], [0.0]
+    for names in fused_sets(tensors):
+        members, error = with_one_global_scale({n: _checked(n, tensors[n]) for n in names})
+        errors.append(error)
+        if len({getattr(tensor, "scheme", None) for tensor in members.values()}) > 1:
+            mixed.append(names)
+        yield from members.items()
+    if max(errors) > 1e-6:
+        warnings.warn(
+            "The NVFP4 layers that vLLM fuses now share a global scale. Rounding their block "
+            f"scales to it moved a weight by up to {max(errors):.1%} of its norm. Where the source "
+            "is packed, converting the float model with '--quant' avoids that.",
+            stacklevel=2,
+        )
+    if mixed:
+        warnings.warn(
+            f"{' and '.join(mixed[0])} differ in their schemes. transformers loads that, but vLLM "
+            "fuses them, and needs one scheme for all.",
+            stacklevel=2,
+        )
+
+
+def _checked(name: str, tensor: Tensor) -> Tensor:
+    refuse_rounding({name: tensor})
+    if isinstance(tensor, PlainTensor) and not is_table(name.removesuffix(".weight")):
+        with naming(name):
+            _check(name, tensor := _one_level(tensor))
+    return tensor
 
 
 def _model_dtype(config: Mapping[str, Any], schemes: Iterable[Scheme]) -> str:

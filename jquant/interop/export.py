@@ -8,23 +8,42 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jquant.checkpoint.reader import CONFIG
+from jquant.architectures.registry import read_architecture
+from jquant.checkpoint import hub
+from jquant.checkpoint.companions import CONFIG
+from jquant.checkpoint.reader import Checkpoint
 from jquant.checkpoint.rows import by_rows
+from jquant.config.config import as_config
 from jquant.formats import bitstream
 from jquant.formats.activations import CacheRounding, in_words
 from jquant.formats.plain import PlainTensor, Tensor
 from jquant.formats.scheme import tile_sizes
-from jquant.models.loading import load_model
+from jquant.interop.fusion import quantized_together
 from jquant.models.weights import state_dict
+from jquant.models.weights.chunked import ChunkedReader
+from jquant.utils.errors import naming
 from jquant.utils.textfiles import parse_json
 
 
-def load_source(source: str, quant: str | None) -> tuple[dict[str, Tensor], dict[str, bytes]]:
-    """A language model's tensors under their `state_dict` names, and its other files."""
-    lm = load_model(source, quant, np.float32)
-    tensors = dict(state_dict.to_state_dict(lm._model, lm.params))
-    refuse_rounding(tensors, lm._decoder.settings.kv_cache)
-    return tensors, dict(lm._files)
+def load_source(
+    source: str, quant: str | None, fused: bool = False
+) -> tuple[dict[str, Tensor], dict[str, bytes]]:
+    """A language model's tensors under their `state_dict` names, and its other files.
+
+    If `fused`, the layers that vLLM fuses are quantized to one global scale.
+    """
+    config, fields = None if quant is None else as_config(quant), hub.model_config(source)
+    with naming(f"The config of {source}"):
+        model = read_architecture(fields)
+    schemes = {} if config is None else state_dict.plan(model, config)
+    checkpoint = Checkpoint(hub.weights_path(source))
+    refuse_rounding({}, (config._kv_cache if config else None) or checkpoint.kv_cache)
+    with ChunkedReader(model, checkpoint, schemes, None) as reader:
+        tensors: dict[str, Tensor] = dict(quantized_together(reader) if fused else {})
+        rest = [info for info in reader.infos if info.name not in tensors]
+        tensors |= zip((info.name for info in rest), reader.each(rest), strict=True)
+    refuse_rounding(tensors)
+    return {info.name: tensors[info.name] for info in reader.infos}, checkpoint.files()
 
 
 def refuse_rounding(tensors: Mapping[str, Tensor], cache: CacheRounding | None = None) -> None:
