@@ -1,10 +1,12 @@
 """jquant's packed weights in PyTorch: layers, conversion both ways, and a transformers plug-in.
 
-Importing this package registers the plug-in. Loading and running packed weights imports no JAX;
-quantizing does, and so do the names that take or give JAX's arrays.
+Importing this package registers the plug-in, if transformers is recent enough; the layers need no
+transformers. Loading and running packed weights imports no JAX; quantizing does, and so do the
+names that take or give JAX's arrays.
 """
 
-import importlib.util
+import contextlib
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from jquant.utils import moved as _moved
@@ -21,7 +23,8 @@ if TYPE_CHECKING:
     from torch_bridge.plugin import JQuantConfig as JQuantConfig
     from torch_bridge.training import MoQ as MoQ
 
-if importlib.util.find_spec("transformers") is not None:
+# With no transformers, or an old one, the names that need it raise this error when they are used.
+with contextlib.suppress(ImportError):
     importlib.import_module("torch_bridge.plugin")
 
 _HOMES = {

@@ -9,6 +9,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+import torch_bridge.versions  # noqa: F401
+
+# isort: split
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
