@@ -52,7 +52,8 @@ def _run(x: _Buffer, rows: int, product: ctypes.Array, fast: bool) -> bytes | No
     """Runs on torch's threads, which would otherwise spin on the cores that ours need."""
     core, one = library.core(), ctypes.c_int64(1)
     arguments = x, one, ctypes.c_int64(rows), product, one, fast
-    if _openmp() is None or os.getpid() != _PARENT:
+    # With one thread, as in a DataLoader's worker, OpenMP is never entered.
+    if _openmp() is None or (os.getpid() != _PARENT and torch.get_num_threads() > 1):
         return core.jq_matmul(*arguments)
     core.jq_borrow_threads(_openmp(), torch.get_num_threads())
     try:

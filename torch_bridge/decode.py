@@ -50,6 +50,9 @@ def _decode(parts: Sequence[Tensor], form: str, dtype: torch.dtype, ids: Tensor 
     if spec.activations is not None:
         values = rotated(values.mT, spec.activations.hadamard).mT
     values = values * named["input_scale"] if "input_scale" in named else values
+    if "adapter_up" in named:
+        up = named["adapter_up"] if ids is None else named["adapter_up"][:, ids]
+        values = values + named["adapter_down"].float() @ up.float()
     # A weight near the end of its type's range may have been rounded past it.
     largest = min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
     return values.clamp(-largest, largest).to(dtype)

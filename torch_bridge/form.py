@@ -9,6 +9,9 @@ from jquant.formats.activations import Activations
 from jquant.formats.scheme import Scheme
 from jquant.formats.spec import FLOAT_DTYPES, INPUT_PARTS, Spec
 
+# An adapter's factors, [..., in, rank] and [..., rank, out]. They follow all the other parts.
+ADAPTER = ("adapter_down", "adapter_up")
+
 
 class Form(NamedTuple):
     """How to read a list of parts.
@@ -41,5 +44,5 @@ def read_form(text: str) -> Form:
 def without_inputs(text: str) -> str:
     """The form of the weight as it is stored. The parts that it leaves out are the last ones."""
     spec, size, names = read_form(text)
-    kept = [name for name in names if name not in INPUT_PARTS]
+    kept = [name for name in names if name not in (*INPUT_PARTS, *ADAPTER)]
     return write_form(spec._replace(activations=None), size, kept)

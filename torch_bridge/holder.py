@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from jquant.checkpoint.reader import MARKER
 from jquant.formats.plain import PlainTensor
 from jquant.formats.scheme import FOREIGN_METHODS, Scheme, stored
+from jquant.formats.spec import INPUT_PARTS
 from jquant.utils.errors import naming
 from torch_bridge.arrays import from_numpy, to_numpy
 from torch_bridge.packed import Packed
@@ -80,7 +81,10 @@ class Holder(nn.Module):
                 f"{name} has shape {tuple(weight.shape)}, but the layer needs {self.packed.shape}."
             )
         own = dataclasses.replace(self.scheme, activations=self.packed.spec.activations)
-        return quantize(name, weight, self.declared or own, self.packed.spec.transposed)
+        scheme, transposed = self.declared or own, self.packed.spec.transposed
+        # What was measured of the layer's inputs holds for its new weight too.
+        measured = any(part in INPUT_PARTS for part in self.packed.names)
+        return quantize(name, weight, scheme, transposed, self.packed if measured else None)
 
     def _load_weight(self, packed: Packed, assign: bool = False) -> None:
         """Takes the values, for the layers tied to this one too. As `load_state_dict` does."""

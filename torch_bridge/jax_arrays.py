@@ -1,5 +1,6 @@
 """Arrays and trees between JAX and torch, and the one quantizer."""
 
+import dataclasses
 import gc
 import time
 import weakref
@@ -14,11 +15,18 @@ from torch import Tensor
 
 from jquant import array as packed_array
 from jquant.array import QuantArray, is_packed
+from jquant.array.ops.relayout import relayout
+from jquant.array.sharding.placement import all_gather, unsharded
+from jquant.calibration.observers import with_output_shift
+from jquant.formats.activations import Activations
 from jquant.formats.scheme import Scheme
+from jquant.formats.spec import INPUT_PARTS
 from jquant.quantizer.inputs import Inputs
 from jquant.quantizer.tree import quantize_layer
 from jquant.utils.errors import naming
+from jquant.utils.forks import check_not_forked
 from torch_bridge.arrays import from_numpy, to_numpy, torch_dtype
+from torch_bridge.form import ADAPTER
 from torch_bridge.packed import Packed, file_dtype
 from torch_bridge.tensor import QuantTensor
 
@@ -67,18 +75,29 @@ def to_jax(tree: Any) -> Any:
 
 
 def quantize(
-    name: str, weight: Tensor, scheme: Scheme, transposed: bool, inputs: Inputs | None
+    name: str, weight: Tensor, scheme: Scheme, transposed: bool, inputs: Inputs | Packed | None
 ) -> Packed:
+    """`inputs` is the weight's inputs part, or a packed weight whose own it takes over."""
     with naming(name):
         dtype = torch_dtype(file_dtype(weight.dtype))
     borrowed: list[weakref.ref] = []
     values = _tensor_to_jax(weight.detach().to(dtype), borrowed)
+    if isinstance(inputs, Packed):
+        inputs = _inputs_of(inputs, values.mT if transposed else values)
+        scheme = dataclasses.replace(scheme, activations=inputs.how)
     packed = _to_packed(
         quantize_layer(name, values, scheme, -1 if transposed else -2, inputs=inputs)
     )
     del values
     _wait_for_release(borrowed)
     return packed.to(weight.device, weight.dtype)
+
+
+def _inputs_of(packed: Packed, w: jax.Array) -> Inputs:
+    """A packed weight's inputs part, for another weight [in, out]."""
+    named = packed.named_parts()
+    parts = {name: _tensor_to_jax(named[name].flatten()) for name in named.keys() & INPUT_PARTS}
+    return with_output_shift(Inputs(packed.spec.activations or Activations(), parts), w)
 
 
 def _wait_for_release(borrowed: list[weakref.ref]) -> None:
@@ -111,14 +130,16 @@ def _leaf_to_jax(leaf: Any) -> Any:
     parts = leaf.packed.named_parts()
     parts["codes"] = parts["codes"].view(torch.uint32)
     spec = leaf.packed.spec._replace(dtype=file_dtype(leaf.dtype))
-    return QuantArray(spec, **{name: _tensor_to_jax(part) for name, part in parts.items()})
+    arrays = {name: _tensor_to_jax(part) for name, part in parts.items()}
+    adapter = tuple(arrays.pop(name) for name in ADAPTER if name in arrays)
+    return QuantArray(spec, adapter=adapter or None, **arrays)
 
 
 def _to_packed(q: QuantArray) -> Packed:
     packed_array.check(q)
-    if q.spec.layout != "panels":
-        return Packed.from_plain(packed_array.to_plain(q))
-    parts = {name: _array_to_torch(part) for name, part in packed_array.parts(q).items()}
+    q = relayout(q if q.spec.shards is None else jax.tree.map(all_gather, unsharded(q)))
+    arrays = packed_array.parts(q) | dict(zip(ADAPTER, q.adapter or (), strict=False))
+    parts = {name: _array_to_torch(part) for name, part in arrays.items()}
     return Packed(q.spec, packed_array.matrix_size(q), parts)
 
 
@@ -138,6 +159,7 @@ def _array_to_torch(array: Any) -> Tensor:
 
 def _tensor_to_jax(tensor: Tensor, borrowed: list[weakref.ref] | None = None) -> Any:
     """Adds to `borrowed` the array through which JAX may borrow the tensor's memory."""
+    check_not_forked()
     if tensor.is_cuda and tensor.itemsize < 8 and jax.default_backend() == "gpu":
         return jnp.from_dlpack(tensor.detach().contiguous())
     values = to_numpy(tensor)

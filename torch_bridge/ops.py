@@ -70,7 +70,7 @@ def _prepared_product(
     fast: bool,
     implementation: str,
 ) -> Tensor:
-    """Takes x through the weight's inputs part."""
+    """Takes x through the weight's inputs part, and adds its adapter's term."""
     (spec, _, names), bare = read_form(form), without_inputs(form)
     how, named = spec.activations or Activations(), dict(zip(names, parts, strict=True))
     weight, on_core = (
@@ -88,6 +88,8 @@ def _prepared_product(
         wide = wide if x.is_cpu else wide.to(x.dtype)
         y = _product(wide, None, *weight, fast and not how.format, implementation)
     y = y + named["output_shift"][0] if "output_shift" in named else y
+    if "adapter_up" in named:
+        y = y + x @ named["adapter_down"].to(x.dtype) @ named["adapter_up"].to(x.dtype)
     return (y if bias is None else y + bias).to(x.dtype)
 
 

@@ -14,7 +14,7 @@ from jquant.formats.scheme import Scheme, grid_shape, stored
 from jquant.formats.spec import FLOAT_DTYPES, INPUT_PARTS, PARTS, Spec
 from torch_bridge import ops
 from torch_bridge.arrays import from_numpy, numpy_dtype, to_numpy, torch_dtype
-from torch_bridge.form import write_form
+from torch_bridge.form import ADAPTER, write_form
 
 
 class Notes:
@@ -49,7 +49,7 @@ class Packed(nn.Module):
     def __init__(self, spec: Spec, size: tuple[int, int], parts: Mapping[str, Tensor]) -> None:
         super().__init__()
         self.spec, self.size, self.dtype = spec, size, torch_dtype(spec.dtype)
-        self.names = tuple(name for name in PARTS if name in parts)
+        self.names = tuple(name for name in (*PARTS, *ADAPTER) if name in parts)
         self.form = write_form(spec, size, self.names)
         self.notes = Notes()
         for name in self.names:
@@ -79,6 +79,11 @@ class Packed(nn.Module):
         return cls(tensor.spec, (tensor.shape[-1], tensor.shape[-2]), parts)
 
     def to_plain(self) -> PlainTensor:
+        if ADAPTER[0] in self.names:
+            raise ValueError(
+                f"A {self.spec.scheme} weight has an adapter, which is no part of a file. Fold it "
+                "in with jquant.training.merge_adapters before it goes to torch."
+            )
         parts = {name: to_numpy(part) for name, part in self.named_parts().items()}
         parts["codes"] = parts["codes"].view(np.uint32)
         return PlainTensor.from_memory(self.spec, parts, *self.size)
@@ -109,6 +114,11 @@ class Packed(nn.Module):
     def alias(self, **spec: Any) -> "Packed":
         """Another holder of the same parts, with these changes to the spec."""
         return Packed(self.spec._replace(**spec), self.size, self.named_parts()).to(self.dtype)
+
+    def member(self, index: int) -> "Packed":
+        """One weight of a stack, counted along its first axis."""
+        parts = {name: part[index] for name, part in self.named_parts().items()}
+        return Packed(self.spec, self.size, parts).to(self.dtype)
 
     def for_scheme(self, scheme: Scheme | None) -> "Packed":
         """The same weight, with the activations that the scheme asks for."""

@@ -23,8 +23,8 @@ _READ_ONLY = (
 class QuantTensor(Tensor):
     """A read-only float tensor whose values are packed.
 
-    `F.linear`, `x @ w`, `F.embedding`, `w[rows]`, `.T` and `.to` work on the packed values. Any
-    other op decodes the whole weight first, and says so once.
+    `F.linear`, matrix products that sum over its inputs, `F.embedding`, `w[rows]`, `.T` and `.to`
+    work on the packed values. Any other op decodes the whole weight first, and says so once.
     """
 
     packed: Packed
@@ -85,8 +85,15 @@ class QuantTensor(Tensor):
                 return result
         _refuse_writes(func, args, kwargs)
         if func is not aten.equal.default:
-            notice_once(f"jquant decodes a whole packed weight for {func}, which is slower.")
+            _notice_decoding(func, args)
         return _call_decoded(func, args, kwargs)
+
+
+def _notice_decoding(func: Callable, args: tuple) -> None:
+    hows = [arg.packed.spec.activations for arg in args if isinstance(arg, QuantTensor)]
+    rounds = any(how and how.format for how in hows)
+    loss = " A product with the result does not round its inputs, as F.linear would." * rounds
+    notice_once(f"jquant decodes a whole packed weight for {func}, which is slower.{loss}")
 
 
 def _reads_values(func: Callable) -> bool:
@@ -128,7 +135,43 @@ def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor | 
 
 
 def _matmul(input: Tensor, other: Any, **options: Any) -> Tensor | None:
-    return other.packed.linear(input, None) if _is_matrix(other, False) and not options else None
+    """Every product that sums over a weight's inputs, since those may have to be rounded."""
+    if options or not (isinstance(input, Tensor) and isinstance(other, Tensor)):
+        return None
+    if isinstance(other, QuantTensor) and not other.packed.spec.transposed:
+        return _product(_decoded(input), other.packed)
+    if isinstance(input, QuantTensor) and input.packed.spec.transposed and other.ndim:
+        y = _product(_decoded(other if other.ndim == 1 else other.mT), input.packed)
+        return y if other.ndim == 1 else y.mT
+    return None
+
+
+def _product(x: Tensor, packed: Packed) -> Tensor:
+    """x [..., in] times a weight [..., in, out], with the shapes of `torch.matmul`."""
+    if (rank := packed.codes.ndim) == 2:
+        return packed.linear(x, None)
+    if x.ndim == 1:
+        return _product(x[None], packed).squeeze(-2)
+    x = x.expand(*torch.broadcast_shapes(x.shape[:-2], packed.shape[:-2]), *x.shape[-2:])
+    if len(packed.codes) == 1:
+        return _product(x, packed.member(0))
+    ys = [_product(rows, packed.member(at)) for at, rows in enumerate(x.unbind(-rank))]
+    return torch.stack(ys, -rank)
+
+
+def _of_ranks(*ranks: int) -> Callable[..., Tensor | None]:
+    """`_matmul` for an op that takes only these ranks, and leaves any others to torch's error."""
+
+    def product(*operands: Tensor, **options: Any) -> Tensor | None:
+        fits = tuple(operand.ndim for operand in operands) == ranks
+        return _matmul(*operands, **options) if fits else None
+
+    return product
+
+
+def _addmm(input: Tensor, *operands: Tensor, beta: Any = 1, alpha: Any = 1, **rest: Any) -> Any:
+    y = _of_ranks(2, 2)(*operands, **rest)
+    return None if y is None else alpha * y + (beta * input if beta else 0)
 
 
 def _embedding(
@@ -141,6 +184,8 @@ def _rows(weight: Any, index: Any) -> Tensor | None:
     is_ids = isinstance(index, Tensor) and index.dtype in (torch.int32, torch.int64)
     if _is_matrix(weight, True) and (is_ids or isinstance(index, int | slice)):
         return weight.packed.take(torch.arange(len(weight), device=weight.device)[index])
+    if isinstance(weight, QuantTensor) and weight.ndim > 2 and type(index) is int:
+        return QuantTensor(weight.packed.member(index))
     return weight if index is Ellipsis else None
 
 
@@ -170,8 +215,11 @@ def _to(weight: QuantTensor, dtype: Any = None, device: Any = None, **_: Any) ->
 _SHORTCUTS: dict[Callable, Callable[..., Tensor | None]] = {
     F.linear: _linear,
     F.embedding: _embedding,
-    torch.matmul: _matmul,
-    Tensor.matmul: _matmul,
+    **dict.fromkeys([torch.matmul, Tensor.matmul], _matmul),
+    **dict.fromkeys([torch.mm, Tensor.mm], _of_ranks(2, 2)),
+    **dict.fromkeys([torch.bmm, Tensor.bmm], _of_ranks(3, 3)),
+    **dict.fromkeys([torch.mv, Tensor.mv], _of_ranks(2, 1)),
+    **dict.fromkeys([torch.addmm, Tensor.addmm], _addmm),
     Tensor.__getitem__: _rows,
     Tensor.__setitem__: _assign,
     Tensor.data.__set__: _assign,  # type: ignore[attr-defined]

@@ -13,6 +13,7 @@ from jquant.array.sharding.placement import all_gather, unsharded
 from jquant.formats import cuts, scheme, spec
 from jquant.formats.plain import PlainTensor
 from jquant.utils.errors import check_choice
+from jquant.utils.forks import check_not_forked
 
 Class = TypeVar("Class", bound=type)
 
@@ -26,6 +27,7 @@ def to_plain(q: QuantArray) -> PlainTensor:
 
 
 def from_plain(tensor: PlainTensor) -> QuantArray:
+    check_not_forked()
     return QuantArray(tensor.spec, **jax.device_put(tensor.to_memory(), may_alias=True))
 
 

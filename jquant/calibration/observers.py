@@ -47,7 +47,7 @@ def fit_inputs(
         alike = [w for w, other in zip(weights, asked, strict=True) if other == how]
         shared[how] = _fit(batches, alike, how, after_norm or not how.only_after_norms)
     pairs = zip(asked, weights, strict=True)
-    return [None if how is None else _with_output_shift(shared[how], w) for how, w in pairs]
+    return [None if how is None else with_output_shift(shared[how], w) for how, w in pairs]
 
 
 def _fit(
@@ -99,7 +99,8 @@ def _observe(peaks: Sequence[jax.Array], observer: str) -> jax.Array:
     return each if observer == "abs_max_channel_wise" else each.max(keepdims=True)
 
 
-def _with_output_shift(inputs: Inputs, w: jax.Array) -> Inputs:
+def with_output_shift(inputs: Inputs, w: jax.Array) -> Inputs:
+    """Adds what gives back to a product with w [in, out] that which the shift took out."""
     if "input_shift" not in inputs.parts:
         return inputs
     lost = jnp.matmul(inputs.parts["input_shift"], w, precision="highest")

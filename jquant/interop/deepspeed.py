@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jquant.array import QuantArray, float_dtype, from_plain
+from jquant.array import QuantArray, float_dtype, from_plain, is_packed
+from jquant.array.ops.decode import dequantize
 from jquant.config.config import ConfigLike, QuantConfig, as_config
 from jquant.config.deepspeed import FP_FORMATS, FP_GROUP_SIZE, INT_BITS
 from jquant.formats import FORMATS, Format, bitstream
@@ -31,7 +32,7 @@ def to_fp_bytes(
     """Packs a weight as `FP_Quantize` does.
 
     Args:
-        w: A float array, from NumPy, JAX or torch.
+        w: A float array, from NumPy, JAX or torch. A packed one is decoded, and rounded again.
         bits: 4, 6, 8 or 12.
         group_size: A multiple of 8 that divides the size of `w`.
         mantissa_bits: 2 chooses e5m2 at 8 bits.
@@ -83,7 +84,7 @@ def to_flat_param(w: Any, bits: int, group_size: int, group_dim: int) -> np.ndar
     """Packs a weight as DeepSpeed's `weight_quantization` does, in asymmetric integers.
 
     Args:
-        w: A float array, from NumPy, JAX or torch.
+        w: A float array, from NumPy, JAX or torch. A packed one is decoded, and rounded again.
         bits: 4 or 8.
         group_size: The weights to a multiplier and a minimum. It must divide the grouped axis.
         group_dim: That axis, from 0 up. In a matrix [out, in], 1 groups along the inputs.
@@ -193,6 +194,15 @@ def _read(tensor: np.ndarray, shape: tuple[int, ...], config: QuantConfig, name:
 
 
 def _floats(w: Any) -> np.ndarray:
+    # torch's packed tensor is known by its face, as nothing here may import torch.
+    spec = w.spec if is_packed(w) else getattr(getattr(w, "packed", None), "spec", None)
+    if spec is not None:
+        if spec.activations is not None and spec.activations.format:
+            raise ValueError(
+                f"{w!r} rounds its inputs ({spec.activations}), which DeepSpeed's formats cannot "
+                "say. To write only its values, dequantize it first."
+            )
+        w = dequantize(w) if is_packed(w) else w.dequantize()
     w = flat_groups.as_numpy(w)
     return w.astype(np.float32 if w.dtype == np.float64 else float_dtype(w.dtype), copy=False)
 

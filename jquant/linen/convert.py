@@ -22,6 +22,7 @@ from jquant.params.report import NOT_FUSED
 from jquant.params.shard import annotated
 from jquant.quantizer.tree import Packer, Site, pack_sites, packed_axis_names, site_of
 from jquant.transform import contraction
+from jquant.utils.forks import check_not_forked
 
 M = TypeVar("M", bound=nn.Module)
 Plans = Mapping[trees.Keys, Plan]
@@ -72,6 +73,7 @@ def quantize_model(
         >>> module.apply(variables, x).shape
         (2, 64)
     """
+    check_not_forked()
     check_options(implementation, precision)
     options = contraction.Options(implementation, precision)
     cls = getattr(type(module), "_float_class", type(module))

@@ -17,6 +17,7 @@ from jquant.nnx.layers import Packed
 from jquant.nnx.variables import Converted, Decoded
 from jquant.quantizer.tree import Packer, Site, pack_sites, packed_axis_names, site_of
 from jquant.transform import contraction
+from jquant.utils.forks import check_not_forked
 
 M = TypeVar("M", bound=nnx.Module)
 Shape = tuple[int, ...]
@@ -73,6 +74,7 @@ def quantize_model(
             f"Expected an nnx.Module, not {type(model).__name__}. For linen, use "
             "jquant.linen.quantize_model; for a tree of parameters, jquant.quantize_tree."
         )
+    check_not_forked()
     check_options(implementation, precision)
     model = nnx.clone(model, graph=True)
     uses = list(_uses(model))

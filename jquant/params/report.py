@@ -149,7 +149,8 @@ def _tied(name: str, owner: Row) -> Row:
 
 def _packed_note(q: QuantArray) -> str:
     inputs = in_words(q.spec.activations, parts(q))
-    return "; ".join(filter(None, [inputs and f"inputs {inputs}", _speed_note(q)]))
+    adapter = q.adapter and f"plus an adapter of rank {q.adapter[0].shape[-1]}"
+    return "; ".join(filter(None, [inputs and f"inputs {inputs}", adapter, _speed_note(q)]))
 
 
 def _speed_note(q: QuantArray) -> str:

@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jquant.array import is_packed, trees, with_spec
 from jquant.array.sharding import placement
 from jquant.utils.errors import naming
+from jquant.utils.forks import check_not_forked
 
 
 def shard(tree: Any, sharding: Any) -> Any:
@@ -41,6 +42,7 @@ def shard(tree: Any, sharding: Any) -> Any:
 
 def map_placed(place: Callable[[Any, Any], Any], tree: Any, sharding: Any) -> Any:
     """Replaces each leaf that has a shape by `place` of it and its sharding; a tied one once."""
+    check_not_forked()
     named, structure = trees.flatten(tree)
     done: dict[int, Any] = {}
     for (keys, leaf), each in zip(named, _shardings(tree, sharding), strict=True):

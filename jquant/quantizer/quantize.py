@@ -21,6 +21,7 @@ from jquant.quantizer import double
 from jquant.quantizer.foreign import methods
 from jquant.quantizer.inputs import quantize_with_inputs
 from jquant.quantizer.scales import Tiles, choose_range
+from jquant.utils.forks import check_not_forked
 
 # Weights fitted at a time. This bounds the temporaries, and keeps the search in cache.
 _CHUNK_SIZE = 2**15
@@ -62,6 +63,7 @@ def quantize(
         >>> 8 * q.nbytes / q.size  # Bits a weight, with the scales.
         8.5
     """
+    check_not_forked()
     scheme = Scheme.parse(scheme)
     scheme = dataclasses.replace(
         scheme,

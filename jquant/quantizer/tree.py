@@ -5,7 +5,7 @@ import math
 import re
 import warnings
 import zlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +23,7 @@ from jquant.quantizer.foreign.methods import stored_for
 from jquant.quantizer.inputs import Inputs, quantize_with_inputs
 from jquant.quantizer.quantize import quantize
 from jquant.utils.errors import naming
+from jquant.utils.forks import check_not_forked
 
 # The parameters that go by their layer's name, and others that a custom layer may multiply by.
 _MAIN_NAMES = ("kernel", "embedding", "weight", "w")
@@ -120,8 +121,14 @@ def pack_sites(
     sites: Sequence[Site], config: ConfigLike | Packer | None, key: jax.Array | None, donate: bool
 ) -> list[QuantArray | None]:
     """Each site's packed weight, or None where it stays float. The smallest is packed first."""
+    check_not_forked()
     if callable(config):
-        return config(sites)
+        # Nothing is freed until all is packed, as trained weights that are refused must survive.
+        results = config(sites)
+        done = {s.identity: q for s, q in zip(sites, results, strict=True) if q is not None}
+        for site in sites if donate else ():
+            _free(site.weight, sites, done)
+        return results
     packed = {site.identity: site.weight for site in sites if is_packed(site.weight)}
     todo = [] if config is None else schemes_of(sites, as_config(config))
     for site, scheme in todo:
@@ -130,10 +137,8 @@ def pack_sites(
                 scheme.activations.check_without_data()  # Raises before any weight is donated.
     for site, scheme in sorted(todo, key=lambda pair: pair[0].weight.size):
         packed[site.identity] = _pack(site, scheme, key)
-        users = [other.identity for other in sites if other.weight is site.weight]
-        if donate and _is_deletable(site.weight) and all(user in packed for user in users):
-            jax.block_until_ready([packed[user] for user in users])
-            site.weight.delete()
+        if donate:
+            _free(site.weight, sites, packed)
     return [packed.get(site.identity) for site in sites]
 
 
@@ -164,9 +169,10 @@ def quantize_layer(
     inputs: Inputs | None = None,
 ) -> QuantArray:
     """`quantize`, with errors that name the layer. A weight packed that way already is kept."""
+    check_not_forked()
     with naming(name):
         if is_packed(weight) and weight.scheme == stored_for(scheme, *matrix_size(weight)):
-            return _with_activations(weight, scheme.activations)
+            return with_activations(weight, scheme.activations)
         if scheme.rounding == "stochastic":
             key = jax.random.fold_in(jax.random.key(0) if key is None else key, _hash(name))
         pack = functools.partial(quantize, key=key if scheme.rounding == "stochastic" else None)
@@ -175,7 +181,8 @@ def quantize_layer(
         return quantize_with_inputs(jnp.asarray(weight), scheme, axis == -1, pack, inputs)
 
 
-def _with_activations(q: QuantArray, how: Activations | None) -> QuantArray:
+def with_activations(q: QuantArray, how: Activations | None) -> QuantArray:
+    """A weight that is packed already, with the activations that a scheme asks for."""
     if how is None:
         return q
     return with_spec(q, activations=how.for_packed(q.spec.activations, bool(input_parts(q))))
@@ -213,8 +220,13 @@ def _compact_view(shape: tuple[int, ...], axis: int) -> View:
     return View(shape, (0, cut), axis)
 
 
-def _is_deletable(weight: Any) -> bool:
-    return isinstance(weight, jax.Array) and not isinstance(weight, jax.core.Tracer)
+def _free(weight: Any, sites: Sequence[Site], packed: Mapping[Hashable, QuantArray]) -> None:
+    """Deletes a float weight, if every site that holds it has been packed."""
+    users = [site.identity for site in sites if site.weight is weight]
+    deletable = isinstance(weight, jax.Array) and not isinstance(weight, jax.core.Tracer)
+    if deletable and all(user in packed for user in users):
+        jax.block_until_ready([packed[user] for user in users])
+        weight.delete()
 
 
 def _hash(name: str) -> int:

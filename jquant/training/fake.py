@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jquant.array.sharding.placement import all_gather
 from jquant.config.training import check_width, width
 from jquant.training.grids import Form, Rounded, round_to_grid
+from jquant.utils.forks import check_not_forked
 from jquant.utils.values import positive
 
 
@@ -38,6 +39,7 @@ def fake_quantize(
     Returns:
         The rounded values, with `x`'s shape and type.
     """
+    check_not_forked()
     x = jnp.asarray(x)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise ValueError(f"fake_quantize takes floats, not {x.dtype}. Convert with astype.")

@@ -2,23 +2,33 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from jquant.array import QuantArray, input_parts, is_packed, matrix_size, trees, with_spec
+from jquant.array import (
+    QuantArray,
+    has_inputs,
+    input_parts,
+    is_packed,
+    matrix_size,
+    trees,
+    with_spec,
+)
 from jquant.array.ops.decode import dequantize
 from jquant.array.sharding import placement
 from jquant.array.trees import offloaded_bytes
 from jquant.config.rules import Rule, canonical
 from jquant.formats.activations import Activations
-from jquant.formats.scheme import Scheme
+from jquant.formats.scheme import Scheme, tile_sizes
 from jquant.quantizer.inputs import Inputs
 from jquant.quantizer.quantize import quantize
 from jquant.training import named
 from jquant.utils.errors import naming, suggest
+from jquant.utils.forks import check_not_forked
 from jquant.utils.values import positive
 
 Adapters = Mapping[str, Mapping[str, jax.Array]]
@@ -100,11 +110,14 @@ def merge_adapters(
         {'mlp': {'kernel': QuantArray(int8-g32-sym, float32[64, 64])}}
     """
     scheme = None if scheme is None else Scheme.parse(scheme)
-    return _changed(model, adapters, scale, lambda q: _lying_as(q, _merged(q, scheme or q.scheme)))
+    return _changed(
+        model, adapters, scale, lambda q: _lying_as(q, _merged(q, scheme or _scheme_of(q)))
+    )
 
 
 def _weights(model: Any) -> dict[str, tuple[str, QuantArray]]:
     """Each layer's packed weight, and the name of its leaf."""
+    check_not_forked()
     if offloaded_bytes(model):
         raise ValueError(
             "Offloaded weights take no adapters. Load the model with no memory_budget."
@@ -178,12 +191,35 @@ def _lying_as(old: QuantArray, new: QuantArray) -> QuantArray:
 @functools.partial(jax.jit, static_argnames="scheme")
 def _merged(q: QuantArray, scheme: Scheme) -> QuantArray:
     if q.ndim > 2:
+        q = jax.tree.map(lambda part: placement.all_gather(part, -part.ndim), q)
         return jax.lax.map(lambda member: _merged(member, scheme), q)
     assert q.adapter is not None
     parts = {name: part.ravel() for name, part in input_parts(q).items()}
     if "output_shift" in parts:
         parts["output_shift"] += parts["input_shift"] @ q.adapter[0] @ q.adapter[1]
-    inputs = Inputs(q.spec.activations or Activations(), parts)
-    w = dequantize(with_spec(q, transposed=False), jnp.float32)
-    merged = inputs.attach(quantize(inputs.map_weight(w), scheme))
+    inputs = Inputs(_activations_for(q, scheme) or Activations(), parts)
+    w = inputs.map_weight(dequantize(with_spec(q, transposed=False), jnp.float32))
+    # In the stored order, the groups are those that the weight was fitted in.
+    w = w if q.order is None else w[q.order]
+    merged = quantize(w, dataclasses.replace(scheme, activations=None))
+    merged = inputs.attach(dataclasses.replace(merged, order=q.order))
     return with_spec(merged, transposed=q.spec.transposed, dtype=q.dtype)
+
+
+def _activations_for(q: QuantArray, scheme: Scheme) -> Activations | None:
+    """The weight's own. If it has none, the scheme's may rotate too, as the sum is packed anew."""
+    if scheme.activations is None:
+        return q.spec.activations
+    if has_inputs(q):
+        return scheme.activations.for_packed(q.spec.activations, bool(input_parts(q)))
+    scheme.activations.check_without_data()
+    return scheme.activations
+
+
+def _scheme_of(q: QuantArray) -> Scheme:
+    """A weight's scheme, and the double quantization that only its parts tell of."""
+    if q.outer_scale is None or not jnp.issubdtype(q.scale.dtype, jnp.integer):
+        return q.scheme
+    tiles = q.spec.outer_tile, q.scheme.tile
+    outer, inner = (math.prod(tile_sizes(tile, *matrix_size(q))) for tile in tiles)
+    return dataclasses.replace(q.scheme, double_quant=-(-outer // inner))

@@ -39,7 +39,7 @@ def moq_grids(state: Any) -> Packer:
 
     Returns:
         A config for `quantize_tree` and both Flax `quantize_model`s. Give them the parameters of
-        the same step as `state`. With it, their `donate` has no effect.
+        the same step as `state`. Their `donate` frees the floats once all are packed.
     """
     nodes = jax.tree.leaves(getattr(state, "opt_state", state), is_leaf=_is_moq)
     if not (states := list(filter(_is_moq, nodes))):

@@ -15,6 +15,7 @@ from jquant.formats.scheme import Scheme
 from jquant.params.shard import annotated
 from jquant.quantizer.foreign.methods import stored_for
 from jquant.quantizer.quantize import quantize
+from jquant.quantizer.tree import with_activations
 from jquant.utils.errors import naming
 
 SchemeLike = str | Scheme | None
@@ -37,7 +38,7 @@ def packed_initializer(
 
 
 def checked(layer: str, weight: Any, scheme: SchemeLike, shape: tuple[int, int]) -> QuantArray:
-    """The weight, if it is what the layer declares. Flax itself compares only leaf shapes."""
+    """The weight as the layer declares it, or an error. Flax itself compares only leaf shapes."""
     with naming(layer):
         if not is_packed(weight):
             raise ValueError(
@@ -54,7 +55,7 @@ def checked(layer: str, weight: Any, scheme: SchemeLike, shape: tuple[int, int])
                 f"the weight is {weight.scheme}, but the layer declares {Scheme.parse(scheme)}. "
                 "Make them agree, or leave `scheme` out to accept any."
             )
-    return weight
+        return with_activations(weight, Scheme.parse(scheme).activations) if scheme else weight
 
 
 def refuse_dot_general(*hooks: object) -> None:

@@ -9,6 +9,7 @@ import pytest
 
 import jquant
 from jquant.array import to_plain
+from tests.carried_reference import carrying
 from tests.reference import VARIANTS, normal, random_weight, relative_error
 from tests.sharding.helpers import AUTO, EXPLICIT, collectives, mesh, run, share
 
@@ -114,6 +115,20 @@ def test_an_inputs_part_and_an_adapter(spec, kind):
     q = dataclasses.replace(q, spec=q.spec._replace(activations=how), adapter=adapter, **parts)
     x = jax.device_put(normal(4, 256), on(COLUMNS, kind))
     assert relative_error(x @ jquant.shard(q, on(spec, kind)), normal(4, 256) @ q) < 2e-6
+
+
+def test_a_sharded_stack_keeps_all_that_it_carries():
+    q, w, product = carrying("order zero scale shift hadamard static adapter", 4)
+    x, index = normal(3, 64, seed=9), np.array([3, 0, 1])
+    by_members = jquant.shard(q, on(jax.P("model"), EXPLICIT))
+    y = jquant.matmul(x, by_members, index=index)
+    assert relative_error(y, product(x)[index, range(3)]) < 1e-5
+    by_outputs = jquant.shard(q, on(jax.P(None, None, "model")))
+    y = jquant.matmul(x[:, :24], by_outputs.T, index=index, implementation="xla")
+    assert relative_error(y, np.einsum("ro,rio->ri", x[:, :24], w[index])) < 1e-5
+    piece = jquant.split(by_outputs, [5])[1]
+    assert share(piece.codes) == piece.codes.nbytes / 4
+    assert relative_error(x @ piece, product(x)[..., 5:]) < 1e-5
 
 
 def test_an_empty_spec_gathers_a_weight_still_packed():

@@ -171,6 +171,19 @@ def test_packing_loses_nothing(options, dtype, scheme, tmp_path):
         jquant.quantize_tree({"dense": {"kernel": W.astype(dtype)}}, training.moq_grids(state))
 
 
+def test_packing_frees_donated_weights_but_only_once_all_are_packed():
+    transformation = training.moq(start_bits=4, target_bits=4)
+    params, state = run(transformation, {"a": {"kernel": W}, "b": {"kernel": -W}}, 1)[0]
+    kernel, grids, rest = params["a"]["kernel"], training.moq_grids(state), jnp.ones((4, 4))
+    want = np.array(kernel)
+    with pytest.raises(ValueError, match="b: it is not on the grid"):
+        jquant.quantize_tree(params | {"b": {"kernel": W}}, grids, donate=True)
+    packed = jquant.quantize_tree(params | {"c": {"kernel": rest}}, grids, donate=True)
+    assert kernel.is_deleted()
+    assert not rest.is_deleted()
+    np.testing.assert_allclose(jquant.dequantize(packed["a"]["kernel"]), want, rtol=0, atol=1e-6)
+
+
 class Layer(nn.Module):
     @nn.compact
     def __call__(self, x, _):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from jquant.array import trees
 from jquant.utils.errors import naming, suggest
+from jquant.utils.forks import check_not_forked
 from torch_bridge import conversion
 from torch_bridge.holder import Holder, check_fit
 from torch_bridge.jax_arrays import to_jax, to_torch
@@ -199,7 +200,9 @@ def _read(places: list[Place], leaves: list[tuple[trees.Keys, Any]]) -> Tensor:
     values = []
     for slot, leaf, member in places:
         array = leaves[leaf][1]
-        array = array if member is None else jax.tree.map(lambda p, i=member: p[i], array)
+        if member is not None:
+            check_not_forked()
+            array = jax.tree.map(lambda part, i=member: part[i], array)
         values.append(slot.from_flax(to_torch(array)))
     slot, value = places[0].slot, values[0]
     with naming(slot.key):

@@ -15,6 +15,7 @@ from jquant.array.sharding import ops as over_mesh
 from jquant.array.sharding.placement import is_sharded
 from jquant.formats.layout import BLOCK, LAYOUTS
 from jquant.formats.scheme import tile_sizes
+from jquant.utils.forks import check_not_forked
 
 # Spreads a grid over the codes being decoded, given the sides of its tile.
 Spread = Callable[[jax.Array, int, int], jax.Array]
@@ -35,6 +36,7 @@ def dequantize(q: QuantArray, dtype: DTypeLike | None = None) -> jax.Array:
         >>> bool(jnp.allclose(w, jnp.eye(64), atol=0.01))
         True
     """
+    check_not_forked()
     check(q)
     return add_values(_dequantize(frozen(q if dtype is None else q.astype(dtype))), q)
 
@@ -59,6 +61,7 @@ def take(
         >>> jquant.take(table, jnp.array([3, 5])).shape
         (2, 64)
     """
+    check_not_forked()
     check(q)
     if axis not in range(-q.ndim, q.ndim):
         raise ValueError(f"axis={axis} is out of range for a weight of shape {q.shape}.")

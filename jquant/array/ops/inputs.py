@@ -36,7 +36,7 @@ def prepared_gather(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) -
     def product(x: jax.Array, plan: Plan) -> list[jax.Array]:
         return [gathered_matmul(x, without_inputs(q), index, plan)]
 
-    parts = {name: jnp.take(part[:, 0], index, axis=0) for name, part in _rows(q).items()}
+    parts = {n: jnp.take(all_gather(part)[:, 0], index, axis=0) for n, part in _rows(q).items()}
     return _apply(product, x, [q], parts, tuple(range(x.ndim - 1)), plan)[0]
 
 

@@ -13,6 +13,7 @@ from jquant.array.ops.inputs import prepared_gather, prepared_matmul
 from jquant.array.ops.rules import Plan, planned_matmul
 from jquant.array.quant_array import QuantArray, check, float_dtype, has_inputs, input_parts
 from jquant.utils.errors import check_choice
+from jquant.utils.forks import check_not_forked
 
 # "exact", "fast", or anything that `lax.dot_general` takes, which means exact.
 Precision = lax.PrecisionLike
@@ -55,6 +56,7 @@ def matmul(
     """
     if index is None:
         return matmul_each(x, [q], implementation=implementation, precision=precision)[0]
+    check_not_forked()
     x = jnp.asarray(x)
     plan, index = _plan(x, q, implementation, precision), jnp.asarray(index)
     check_index(x, q, index)
@@ -66,6 +68,7 @@ def matmul_each(
     x: ArrayLike, weights: Sequence[QuantArray], *, implementation: str, precision: Precision
 ) -> list[jax.Array]:
     """`matmul` of one x with each weight; in a single kernel, where the weights allow."""
+    check_not_forked()
     x = jnp.asarray(x)
     plans = [_plan(x, q, implementation, precision) for q in weights]
     if len(set(plans)) == 1 and all(_shares_inputs(q, weights[0]) for q in weights):

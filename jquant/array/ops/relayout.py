@@ -7,6 +7,7 @@ import jax
 
 from jquant.array.quant_array import check, is_packed, with_spec
 from jquant.formats.layout import LAYOUTS
+from jquant.utils.forks import check_not_forked
 
 _FASTEST = "panels"  # The kernels of the CPU and of the GPU read the same one.
 
@@ -29,6 +30,7 @@ def relayout(tree: Any) -> Any:
 def _relayout(q: Any) -> Any:
     if not is_packed(q) or q.spec.layout == _FASTEST:
         return q
+    check_not_forked()
     check(q)
     codes = LAYOUTS[q.spec.layout].unpack(q.codes, q.scheme.bits)
     words = LAYOUTS[_FASTEST].pack(codes, q.scheme.bits)

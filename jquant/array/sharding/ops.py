@@ -54,7 +54,7 @@ def gathered_matmul(
     def on_device(x: jax.Array, q: QuantArray, index: jax.Array) -> jax.Array:
         def look(index: jax.Array) -> jax.Array:
             rows, weight = x, q
-            if summed.num_shards > 1 and q.order is not None:
+            if summed.num_shards > 1 and q.order is not None and not q.spec.transposed:
                 rows = jnp.take_along_axis(x, jnp.broadcast_to(q.order[index], x.shape), -1)
                 weight = dataclasses.replace(q, order=None)
             each = _shard_product(lambda x, ws: [product(x, *ws, index)], rows, (weight,), whole)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jquant.array.ops import cpu
+from jquant.array.ops.definition import float32_matmul
 from jquant.array.ops.gpu import fusions
 from jquant.cpu import library
 from jquant.models.network.cache import KeysOrValues, LayerCache, Rounded, as_floats, extend
@@ -82,11 +83,11 @@ def xla_attention(
     queries: jax.Array, keys: KeysOrValues, values: KeysOrValues, allowed: jax.Array
 ) -> jax.Array:
     """The definition. A token that may see nothing, which is padding, gets zeros."""
-    scores = _product("bhqd,bhkd->bhqk", queries.swapaxes(1, 2), as_floats(keys))
+    scores = _product(queries.swapaxes(1, 2), as_floats(keys).mT)
     scores = jnp.where(allowed[:, None], scores, -jnp.inf)
     top = jnp.maximum(scores.max(-1, keepdims=True), jnp.finfo(jnp.float32).min)
     weights = jnp.exp(scores - lax.stop_gradient(top))
-    mixed = _product("bhqk,bhkd->bhqd", weights.astype(queries.dtype), as_floats(values))
+    mixed = _product(weights.astype(queries.dtype), as_floats(values))
     # The top score weighs 1, so a total is below that only if nothing was seen.
     mixed /= jnp.maximum(weights.sum(-1, keepdims=True), 0.5)
     return mixed.swapaxes(1, 2).astype(queries.dtype)
@@ -107,9 +108,7 @@ def _kernel(queries: jax.Array, keys: Any, values: Any, allowed: jax.Array) -> j
 _fused_attention.defjvp(lambda primals, tangents: jax.jvp(xla_attention, primals, tangents))
 
 
-def _product(subscripts: str, ours: jax.Array, shared: jax.Array) -> jax.Array:
+def _product(ours: jax.Array, shared: jax.Array) -> jax.Array:
     """A product per head, where several of our heads share one head of keys or values."""
     rows = ours.reshape(*shared.shape[:2], -1, ours.shape[-1])
-    options: dict[str, Any] = dict(precision="highest", preferred_element_type=jnp.float32)
-    product = jnp.einsum(subscripts, rows, shared.astype(ours.dtype), **options)
-    return product.reshape(*ours.shape[:3], -1)
+    return float32_matmul(rows, shared.astype(ours.dtype)).reshape(*ours.shape[:3], -1)

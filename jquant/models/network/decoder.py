@@ -13,6 +13,7 @@ from jquant.models.network.attention import mask_of, positions_of
 from jquant.models.network.cache import Cache, uncached, write
 from jquant.models.network.layers import Part, Settings
 from jquant.models.network.transformer import Body
+from jquant.utils.forks import check_not_forked
 
 
 def cache_dtype(settings: Settings, params: Any) -> np.dtype:
@@ -45,6 +46,7 @@ class Decoder(Part):
 
     @nn.nowrap
     def empty_cache(self, params: Any, batch: int, slots: int) -> Cache:
+        check_not_forked()
         dtype = cache_dtype(self.settings, params)
         return _empty_cache(self.model, batch, slots, dtype, self.settings.kv_cache)
 

@@ -23,6 +23,7 @@ from jquant.array.ops.decode import resolve_indices
 from jquant.array.sharding import per_device, placement, resharding
 from jquant.formats import cuts
 from jquant.formats.cuts import INPUTS, OUTPUTS, SIDES, Axes, Cut
+from jquant.utils.forks import check_not_forked
 
 TENSOR, STORAGE, BATCH = "model", "fsdp", "data"
 Keys = tuple[str, ...]
@@ -31,6 +32,7 @@ _MATRICES = ("kernel", "embedding")
 
 def split_for(model: Architecture, mesh: Mesh | None, fully_sharded: bool) -> "Split | None":
     """With `fully_sharded`, every axis but `model` is for storage; or that one, if it is alone."""
+    check_not_forked()  # A model that loads asks here first for its devices.
     if mesh is None and fully_sharded and jax.device_count() > 1:
         mesh = Mesh(jax.devices(), (STORAGE,))
     if mesh is None:

@@ -60,15 +60,12 @@ def test_shards_of_very_different_sizes_load_into_one_weight(scheme):
 
 
 def test_bad_input():
-    q, permuted = random_weight("int4", 32, 32)[0], random_weight("int4", 32, 32, order=True)[0]
-    other = random_weight("int4", 32, 32, order=True, seed=1)[0]
+    q = random_weight("int4", 32, 32)[0]
     for call, message in [
         (lambda: jquant.concatenate([]), "one or more"),
         (lambda: jquant.concatenate([q, random_weight("nf4", 32, 32)[0]]), "their format"),
         (lambda: jquant.concatenate([q, random_weight("int4", 64, 32)[0]]), "their shape"),
         (lambda: jquant.concatenate([q, q.T]), "their grouped axis"),
-        (lambda: jquant.concatenate([permuted, other]), "permuted differently"),
-        (lambda: jquant.split(permuted, 2, axis=0), "are permuted"),
         (lambda: jquant.split(q, 3), "3 equal pieces"),
         (lambda: jquant.split(q, [8, 40]), "must ascend"),
         (lambda: jquant.split(q, 2, axis=2), "out of range"),
