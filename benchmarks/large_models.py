@@ -36,12 +36,6 @@ LLAMA_8B = models.LLAMA_1B | {
     "tie_word_embeddings": False,
 }
 PACKED = models.FOLDER / "large-int4"
-# `ru_maxrss` would count the memory that the parent had when it forked.
-PEAK = """
-import atexit, re
-status = lambda: open("/proc/self/status").read()
-atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", status())[1]))
-"""
 QUANTIZE = "from jquant.cli import main; main(['quantize', {source!r}, {out!r}, '--json'])"
 GENERATE = """
 import json, time, jquant
@@ -60,9 +54,10 @@ IDLE = "import jax, flax.linen; jax.jit(lambda x: x @ x)(jax.numpy.eye(8)); prin
 def run(code: str) -> tuple[dict, dict[str, float]]:
     """What the program printed, and what it cost."""
     start, before = time.perf_counter(), os.times()
-    done = subprocess.run([sys.executable, "-c", PEAK + code], stdout=subprocess.PIPE, check=True)
+    command = [sys.executable, "-c", models.PRINT_PEAK + code]
+    done = subprocess.run(command, stdout=subprocess.PIPE, check=True)
     seconds, after = time.perf_counter() - start, os.times()
-    output, peak = done.stdout.splitlines()
+    output, peak = done.stdout.rsplit(maxsplit=1)
     cpu = sum(after[2:4]) - sum(before[2:4])
     cost = {"seconds": seconds, "CPU seconds": cpu, "peak MB": int(peak) * 1024 / 1e6}
     return json.loads(output), {name: round(value, 1) for name, value in cost.items()}

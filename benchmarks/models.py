@@ -18,6 +18,13 @@ from jquant.interop.gguf.writer import export
 FOLDER = Path(__file__).parents[1] / "build" / "benchmarks"
 HUB_NAMES = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
 NAMES = [*HUB_NAMES, "1B"]
+# Makes a program end its output with its peak of memory, in KiB, without importing jquant.
+# `ru_maxrss` would count the memory that the parent had when it forked.
+PRINT_PEAK = """
+import atexit, re
+status = lambda: open("/proc/self/status").read()
+atexit.register(lambda: print("", re.search(r"VmHWM:\\s*(\\d+)", status())[1]))
+"""
 
 
 def packed(name: str, scheme: str) -> Path:

@@ -8,7 +8,6 @@ when compiled programs come from the cache. The result is a line of JSON.
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -43,16 +42,14 @@ for part in model.create_chat_completion(messages, max_tokens=64, stream=True):
 def run(code: str) -> tuple[float, float]:
     """Seconds to the first output, and the peak of resident memory in MB."""
     start = time.perf_counter()
-    process = subprocess.Popen(
-        [sys.executable, "-uc", code], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-    )
+    command = [sys.executable, "-uc", models.PRINT_PEAK + code]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     process.stdout.read(1)
     seconds = time.perf_counter() - start
-    process.stdout.read()
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    output = process.stdout.read()
+    if process.wait():
         raise RuntimeError(f"This failed:\n{code}")
-    return seconds, usage.ru_maxrss * 1024 / 1e6
+    return seconds, int(output.split()[-1]) * 1024 / 1e6
 
 
 def main() -> None:

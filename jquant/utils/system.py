@@ -1,6 +1,8 @@
-"""What this process may use: cores, and a folder for its caches."""
+"""What this process may use: cores, and a folder for its caches; and what it has used."""
 
 import os
+import re
+import sys
 from pathlib import Path
 
 import joblib
@@ -13,6 +15,20 @@ def thread_count() -> int:
     if not (setting.isdecimal() and 1 <= int(setting) <= 1024):
         raise ValueError(f"JQUANT_NUM_THREADS is {setting!r}; set it to a count from 1 to 1024.")
     return int(setting)
+
+
+def peak_memory() -> int | None:
+    """The most bytes that this program has held; None where the system does not say.
+
+    On Linux `ru_maxrss` will not do: it starts at the size of the process that launched this one.
+    """
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    status = Path("/proc/self/status")
+    found = re.search(rb"VmHWM:\s*(\d+) kB", status.read_bytes()) if status.exists() else None
+    return int(found[1]) * 1024 if found else None
 
 
 def cache_folder() -> Path:

@@ -1,4 +1,5 @@
 import os
+import subprocess
 import sys
 
 import pytest
@@ -27,3 +28,10 @@ def test_the_cache_folder_is_made_where_it_has_always_been(monkeypatch, tmp_path
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
     assert system.cache_folder() == tmp_path / "other" / "jquant"
     assert (tmp_path / "other" / "jquant").is_dir()
+
+
+def test_peak_memory_is_the_programs_own_and_not_its_parents():
+    ballast = b"a" * (300 << 20)
+    code = "from jquant.utils import system; len(b'a' * (100 << 20)); print(system.peak_memory())"
+    peak = int(subprocess.check_output([sys.executable, "-c", code]))
+    assert 100 << 20 < peak < len(ballast)
