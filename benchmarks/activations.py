@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import jquant
 from jquant.bench.accuracy import Reference, evaluation_windows
 from jquant.config.config import as_config
-from jquant.models.calibration.texts import WINDOW, spread, tokens_of, windows_of
+from jquant.models.calibration.texts import WINDOW, spread, text_windows
 
 
 def w8a8(**activations: Any) -> dict[str, Any]:
@@ -51,9 +51,7 @@ def main() -> None:
     model = jquant.load_model(args.model, **options)
 
     reference = Reference(model, evaluation_windows(model, args.text, args.windows, WINDOW))
-    samples = spread(
-        windows_of(tokens_of(args.calibration, model._tokenizer), WINDOW), args.windows
-    )
+    samples = spread(text_windows(args.calibration, model._tokenizer, WINDOW), args.windows)
     print(f"{args.model}: perplexity {reference.accuracy.perplexity:.2f}", flush=True)
     for name in args.recipes:
         data = samples if needs_data(RECIPES[name]) else None

@@ -55,7 +55,9 @@ def compare(folder: Path | None, dtype: Any, count: int) -> str:
     )
     if not (error <= 2 * allowed and shortfall <= 2 * np.abs(logits[1] - want).max()):
         raise ValueError(found)
-    return found + (f": {''.join(ours._tokenizer.decode(new.tolist()))!r}" if has_text else "")
+    return found + (
+        f": {''.join(ours._tokenizer.decode(new.tolist(), prompt))!r}" if has_text else ""
+    )
 
 
 def speed(fields: dict[str, Any], batch: int, rounds: int, summed_bytes: int) -> str:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jquant.models.calibration.texts import Corpus, tokens_of, windows_of
+from jquant.models.calibration.texts import Corpus, text_windows
 from jquant.models.language_model import LanguageModel
 from jquant.params.report import rows
 
@@ -49,8 +49,8 @@ class Reference:
 
 
 def evaluation_windows(lm: LanguageModel, text: Corpus, count: int, length: int) -> np.ndarray:
-    """The first windows of a text, tokenized whole."""
-    windows = windows_of(tokens_of(text, lm._tokenizer), min(length, lm._model.context))[:count]
+    """The first windows of a text, each after the BOS token if prompts have one."""
+    windows = text_windows(text, lm._tokenizer, min(length, lm._model.context))[:count]
     if windows.shape != (count, length):
         warnings.warn(
             f"The text and the model's context allow {len(windows)} windows of {windows.shape[1]} "

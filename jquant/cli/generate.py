@@ -1,7 +1,6 @@
 """`jquant generate`."""
 
 import json
-import sys
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -79,13 +78,13 @@ def generate(
     make_sampler(**sampling)  # A bad setting should not wait for the model.
     placement = dict(memory_budget=memory_budget, offload=offload)
     lm = load(model, quant, dtype=dtype, precision=precision, activations=activations, **placement)
-    ids = lm._tokenizer.encode(prompt, chat)
+    ids, continued = lm._encode(prompt, chat)
     if context.get_parameter_source("max_new_tokens") is click.core.ParameterSource.DEFAULT:
         max_new_tokens = max(min(max_new_tokens, lm._model.context - len(ids)), 1)
 
     times, text = [time.perf_counter()], ""
     tokens = _timed(lm._stream_ids(ids, max_new_tokens, **sampling), times)
-    for piece in lm._tokenizer.decode(token for token in tokens if token not in lm._stop_ids):
+    for piece in lm._decode(tokens, continued):
         text += piece
         if not as_json:
             click.echo(printable(piece, keep="\n\t"), nl=False)
@@ -107,6 +106,7 @@ def _timed(tokens: Iterator[int], times: list[float]) -> Iterator[int]:
 
 def _figures(times: list[float], prompt_tokens: int, weight_bytes: int) -> dict[str, Any]:
     from jquant.models.generation.loop import STREAM_RUN
+    from jquant.utils.system import peak_memory
 
     # The first token and the first run after it wait for the compiler.
     steady = times[1 + STREAM_RUN :]
@@ -117,7 +117,7 @@ def _figures(times: list[float], prompt_tokens: int, weight_bytes: int) -> dict[
         "seconds_to_first_token": times[1] - times[0],
         "tokens_per_second": rate or (len(times) - 1) / (times[-1] - times[0]),
         "weight_bytes": weight_bytes,
-        "peak_memory_bytes": _peak_memory(),
+        "peak_memory_bytes": peak_memory(),
     }
 
 
@@ -132,12 +132,3 @@ def _describe(figures: dict[str, Any]) -> str:
         f"{f' ({format_bytes(offloaded)} offloaded)' if offloaded else ''}"
         f"{f', {format_bytes(peak)} for the process at its peak' if peak else ''}."
     )
-
-
-def _peak_memory() -> int | None:
-    if sys.platform == "win32":
-        return None
-    import resource
-
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024

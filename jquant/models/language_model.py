@@ -3,7 +3,6 @@
 import functools
 import itertools
 import json
-import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -19,7 +18,7 @@ from jquant.checkpoint.reader import CONFIG
 from jquant.checkpoint.writer import QUANTIZATION_CONFIG, write_checkpoint
 from jquant.formats.activations import CacheRounding
 from jquant.models.generation import loop
-from jquant.models.generation.sampling import make_sampler
+from jquant.models.generation.sampling import checked_integer, make_sampler
 from jquant.models.generation.tokenizer import Prompt, Tokenizer
 from jquant.models.network.cache import Cache
 from jquant.models.network.decoder import Decoder
@@ -69,6 +68,7 @@ class LanguageModel:
             Float32 logits [batch, length, vocabulary], and the cache with `ids` added, or None if
             none was given.
         """
+        _check_arguments(ids, mask, cache)
         real = jnp.ones(np.shape(ids), bool) if mask is None else jnp.asarray(mask, bool)
         traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((ids, mask)))
         if not traced and real.shape == np.shape(ids):
@@ -94,6 +94,7 @@ class LanguageModel:
         Returns:
             An empty cache, which is a pytree.
         """
+        batch, length = checked_integer("batch", batch), checked_integer("length", length)
         if batch < 1 or length < 1:
             raise ValueError(f"A cache needs a positive batch and length, not {batch}, {length}.")
         return self._decoder.empty_cache(self.params, batch, length)
@@ -124,6 +125,7 @@ class LanguageModel:
         Returns:
             The new ids only, as a NumPy array [batch, new].
         """
+        ids = list(ids) if isinstance(ids, Iterator) else ids
         runs = list(self._runs(ids, max_new_tokens, stop_ids, **sampling))
         return np.concatenate([np.zeros((len(ids), 0), np.int32), *runs], axis=1)
 
@@ -149,6 +151,7 @@ class LanguageModel:
 
         Returns:
             The answer as text, without the prompt; or, for a list of prompts, a list of answers.
+            A continuation keeps its first space, so that it can be added to the prompt.
 
         Example:
             >>> lm = jquant.load_model("tiny-llama", "int8")  # A folder, or a name on the Hub.
@@ -157,10 +160,10 @@ class LanguageModel:
             <class 'str'>
         """
         alone = not isinstance(prompt, list | tuple) or any(isinstance(p, Mapping) for p in prompt)
-        prompts: Any = [prompt] if alone else prompt
-        ids, stop_ids = [self._tokenizer.encode(each, chat) for each in prompts], self._stop_ids
-        rows = self.generate_ids(ids, max_new_tokens, stop_ids, **sampling).tolist()
-        answers = ["".join(self._tokenizer.decode(_before(stop_ids, row))) for row in rows]
+        prompts: Any = [prompt] if alone or not prompt else prompt
+        ids, continued = zip(*(self._encode(each, chat) for each in prompts), strict=True)
+        rows = self.generate_ids(ids, max_new_tokens, self._stop_ids, **sampling).tolist()
+        answers = ["".join(pieces) for pieces in map(self._decode, rows, continued)]
         return answers[0] if alone else answers
 
     def stream(
@@ -176,8 +179,8 @@ class LanguageModel:
         Returns:
             An iterator over the pieces of the answer.
         """
-        ids = self._stream_ids(self._tokenizer.encode(prompt, chat), max_new_tokens, **sampling)
-        return self._tokenizer.decode(_before(self._stop_ids, ids))
+        ids, continued = self._encode(prompt, chat)
+        return self._decode(self._stream_ids(ids, max_new_tokens, **sampling), continued)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a Hugging Face folder, with the tokenizer's files, that `load_model` opens.
@@ -197,6 +200,15 @@ class LanguageModel:
     def _stop_ids(self) -> list[int]:
         return [end for end in self._tokenizer.stop_ids() if 0 <= end < self._model.vocabulary]
 
+    def _encode(self, prompt: Prompt, chat: bool | None) -> tuple[list[int], list[int]]:
+        """A prompt's ids; and those whose text the answer continues, which in a chat are none."""
+        ids = self._tokenizer.encode(prompt, chat, self._model.context)
+        return ids, [] if self._tokenizer.is_chat(prompt, chat) else ids
+
+    def _decode(self, ids: Iterable[int], continued: list[int]) -> Iterator[str]:
+        answer = itertools.takewhile(lambda token: token not in self._stop_ids, ids)
+        return self._tokenizer.decode(answer, continued)
+
     def _stream_ids(self, prompt: list[int], count: int, **sampling: Any) -> Iterator[int]:
         runs = self._runs([prompt], count, self._stop_ids, loop.STREAM_RUN, **sampling)
         return (token for run in runs for token in run[0].tolist())
@@ -208,23 +220,18 @@ class LanguageModel:
         stop_ids: Sequence[int],
         run: int = loop.LONGEST_RUN,
         /,
-        *,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
+        **sampling: Any,
     ) -> Iterator[np.ndarray]:
-        if not isinstance(count, numbers.Integral) or count < 0:
-            raise ValueError(f"max_new_tokens must be an integer from 0 up, not {count!r}.")
-        if not isinstance(stop_ids, Iterable):
-            raise ValueError(f"stop_ids must list ids, such as [2] or (), not be {stop_ids!r}.")
-        prompts = [np.asarray(prompt) for prompt in ids]
+        count = checked_integer("max_new_tokens", count, least=0)
+        if (stops := _as_array(list(stop_ids) if np.iterable(stop_ids) else None)).ndim != 1:
+            raise ValueError(f"stop_ids must list ids, such as [2] or (), not be {stop_ids!r:.80}.")
+        prompts = [_as_array(prompt) for prompt in ids] if np.iterable(ids) else []
         if not prompts or any(prompt.ndim != 1 or not prompt.size for prompt in prompts):
             raise ValueError(
                 f"Give a batch of prompts, none empty, such as [[1, 2, 3]]; got {ids!r:.80}."
             )
         self._check_length(max(map(len, prompts)), count)
-        sampler = make_sampler(temperature, top_k, top_p, seed)
+        sampler = make_sampler(**sampling)
         if sampler is not None and hosts.spans_hosts(self.params):
             sampler = sampler._replace(seed=hosts.broadcast(sampler.seed))
         runs = loop.generate(
@@ -232,7 +239,7 @@ class LanguageModel:
             self.params,
             [self._checked_ids(prompt) for prompt in prompts],
             count=count,
-            stop_ids=self._checked_ids(np.asarray(list(stop_ids))).tolist(),
+            stop_ids=self._checked_ids(stops).tolist(),
             sampler=sampler,
             run=run,
         )
@@ -279,6 +286,26 @@ def _apply(decoder: Decoder, params: Any, *args: Any) -> Any:
     return decoder.apply({"params": params}, *args)
 
 
+def _as_array(value: Any) -> np.ndarray:
+    """Ragged lists give an array of no axis, as do None and text."""
+    try:
+        return np.asarray(value)
+    except ValueError:
+        return np.array(None)
+
+
+def _check_arguments(ids: Any, mask: Any, cache: Any) -> None:
+    if not isinstance(cache, Cache | None):
+        raise ValueError(f"cache must come from init_cache, not be {cache!r:.80}. Name a mask=.")
+    for name, value in ("ids", ids), ("mask", 0 if mask is None else mask):
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+        if not (traced or isinstance(value, jax.Array)) and _as_array(value).dtype.kind in "OSU":
+            raise ValueError(
+                f"{name} must be integers [batch, length], in rows of one length; got "
+                f"{value!r:.80}."
+            )
+
+
 def _check_room(cache: Cache, shape: tuple[int, ...]) -> None:
     filled = 0 if isinstance(cache.filled, jax.core.Tracer) else int(cache.filled)
     if len(cache.real) != shape[0] or filled + shape[1] > cache.slots:
@@ -286,7 +313,3 @@ def _check_room(cache: Cache, shape: tuple[int, ...]) -> None:
             f"ids of shape {shape} do not fit a cache of {len(cache.real)} sequences with "
             f"{cache.slots - filled} free slots. Make one with init_cache(batch, length)."
         )
-
-
-def _before(stop_ids: Sequence[int], ids: Any) -> Iterator[int]:
-    return itertools.takewhile(lambda token: token not in stop_ids, ids)

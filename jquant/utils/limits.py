@@ -4,8 +4,18 @@
 HEADER_BYTES = 64 * 2**20
 # Of any other file that is read whole, such as a tokenizer's.
 FILE_BYTES = 256 * 2**20
-# Of text to calibrate or evaluate on. A tokenizer needs over a hundred times as much memory.
+# Of a file of text to calibrate or evaluate on.
 TEXT_BYTES = 16 * 2**20
+# Of a prompt, which is tokenized whole, in over a hundred times as much memory. A model with a long
+# context takes more: so many bytes for each of its tokens.
+PROMPT_BYTES = 8 * 2**20
+PROMPT_BYTES_PER_TOKEN = 32
+# Of a chat template: its characters, its tokens as Jinja reads them, its CPU time, and the
+# characters of a value that it builds.
+TEMPLATE_LENGTH = 1_000_000
+TEMPLATE_TOKENS = 100_000
+TEMPLATE_SECONDS = 2
+TEMPLATE_VALUE = 2_000_000
 TENSORS = 500_000
 AXES = 32
 JSON_DEPTH = 200

@@ -1,7 +1,10 @@
 """GGUF files written here by llama.cpp's own Python package."""
 
+import json
+
 import numpy as np
 import pytest
+import tokenizers
 
 import jquant
 from jquant.checkpoint import hub
@@ -179,6 +182,63 @@ def test_unknown_tokenizer_gives_way_to_one_beside_the_file(tmp_path):
         assert checkpoint.files()["tokenizer.json"] == b"beside"
 
 
+@pytest.mark.parametrize("own", [{}, {"chat_template": "b", "eos_token": "a"}])
+def test_a_tokenizer_beside_the_file_keeps_its_template_and_stop_ids(own, tmp_path):
+    tokens = ["a", "b", "<s>", "</s>", "<turn>"]
+    keys = dict(model="gpt2", pre="novel", tokens=tokens, token_type=[1, 1, 3, 3, 3])
+    keys |= dict(bos_token_id=2, eos_token_id=3, eot_token_id=4)
+    metadata = {tokenizer.PREFIX + key: value for key, value in keys.items()}
+    metadata["tokenizer.chat_template"] = "{{ bos_token }}{{ messages[0].content }}<turn>"
+    checkpoint = Checkpoint(write(tmp_path / "m.gguf", "novel", {}, metadata))
+    with pytest.warns(UserWarning, match="put its tokenizer.json beside"):
+        checkpoint.files()
+    beside = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1}, []))
+    beside.add_special_tokens(tokens[2:])
+    beside.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(own))
+    with pytest.warns(UserWarning, match="uses the one beside"):
+        ours = Tokenizer(checkpoint.files())
+    assert ours.encode("ab", chat=None) == ([1] if own else [2, 0, 1, 4])
+    assert ours.stop_ids() == ([0, 3, 4] if own else [3, 4])
+
+
+@pytest.mark.parametrize(
+    ("name", "bos", "want"),
+    [
+        *[(name, True, "I|'ll| pay| |123|45|!\n|ab東京") for name in ("falcon3", "pixtral")],
+        ("smaug-bpe", False, "I|'ll| pay| |123|45|!\n|ab東京"),
+        ("deepseek-llm", False, "I|'|ll| pay| |1|2|3|4|5|!|\n|ab|東京"),
+        ("deepseek-coder", False, "I|'|ll| pay| |1|2|3|4|5|!|\n|ab|東京"),
+        ("deepseek-v3", False, "I|'ll| pay| |123|45|!\n|ab|東京"),
+    ],
+)
+def test_pre_tokenizers_by_name(name, bos, want):
+    tokens = ["<s>", *tokenizers.pre_tokenizers.ByteLevel.alphabet()]
+    keys = dict(model="gpt2", pre=name, tokens=tokens, merges=[], bos_token_id=0)
+    files = tokenizer.to_files({tokenizer.PREFIX + key: value for key, value in keys.items()})
+    ours, text = Tokenizer(files), want.replace("|", "")
+    cuts = ours._tokenizer.pre_tokenizer.pre_tokenize_str(text)
+    assert "|".join(text[start:end] for _, (start, end) in cuts) == want
+    assert ours.frame() == ([0] * bos, [])
+    again = vocabulary.to_metadata(files, len(tokens))[tokenizer.PREFIX + "pre"]
+    assert again == (name if "deepseek" in name else "llama-bpe")
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [
+        ("tokens", [1], "not a list of str"),
+        ("scores", [0.0], "has 1 items"),
+        ("eos_token_id", 999, "is 999"),
+        ("merges", ["H x"], "'H x'"),
+    ],
+)
+def test_a_damaged_vocabulary_is_named(key, value, cause, tmp_path):
+    path = write(tmp_path / "m.gguf", "novel", {}, pieces() | {tokenizer.PREFIX + key: value})
+    with pytest.raises(ValueError, match=rf"m\.gguf.*ggml\.{key} .*{cause}"):
+        Checkpoint(path).files()
+
+
 @pytest.fixture(scope="module")
 def smol_files():
     return Checkpoint(hub.weights_path(foreign.SMOL)).files()
@@ -220,7 +280,7 @@ def test_sentencepiece_merges_by_score_both_ways():
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("splitter", ["gpt-2", "smollm", "llama-bpe", "qwen2", "tekken", None])
+@pytest.mark.parametrize("splitter", ["gpt-2", "llama-bpe", "qwen2", "tekken", "deepseek-v3", None])
 def test_tokenizers_agree_with_llama_cpp(splitter, smol_files, tmp_path):
     llama_cpp = pytest.importorskip("llama_cpp", reason="llama-cpp-python takes minutes to build")
     metadata = pieces()
@@ -232,5 +292,6 @@ def test_tokenizers_agree_with_llama_cpp(splitter, smol_files, tmp_path):
     options.vocab_only = True
     peer = llama_cpp._internals.LlamaModel(path_model=str(path), params=options, verbose=False)
     ours = Tokenizer(tokenizer.to_files(metadata))
-    for text in [*TEXTS, "Hello</s>world"]:
+    # SentencePiece's first space follows transformers, which adds none to a space or after a token.
+    for text in [*TEXTS, "Hello</s>world"] if splitter else map(str.strip, TEXTS):
         assert ours.encode(text, chat=False) == peer.tokenize(text.encode(), True, True), text

@@ -38,8 +38,8 @@ class GgufFile:
         self.readers = self._readers()
 
     def tokenizer_files(self, beside: dict[str, bytes]) -> dict[str, bytes]:
-        """Those of the file itself, or else those that lie `beside` it."""
-        return tokenizer.to_files(self._metadata) or beside
+        """Those of the file itself; or else those `beside` it, with what it adds to them."""
+        return tokenizer.to_files(self._metadata, beside)
 
     def _readers(self) -> Readers:
         family = self._family

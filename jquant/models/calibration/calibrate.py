@@ -20,6 +20,7 @@ from jquant.formats.scheme import Scheme
 from jquant.models.calibration import texts
 from jquant.models.calibration.folding import finish
 from jquant.models.generation.tokenizer import Tokenizer
+from jquant.models.generation.tokenizer_files import has_tokenizer
 from jquant.models.language_model import LanguageModel
 from jquant.models.network.decoder import Decoder
 from jquant.models.network.layers import Settings
@@ -110,10 +111,11 @@ def calibration_windows(
     """Token ids [windows, length]."""
     length = min(texts.WINDOW, model.context)
     if isinstance(corpus, str) and corpus == "self":
-        return texts.written_by(_writer(model, tensors), _WINDOWS, length, model.vocabulary)
+        start = Tokenizer(files).start_ids() if has_tokenizer(files := tensors.files()) else []
+        return texts.written_by(_writer(model, tensors), _WINDOWS, length, model.vocabulary, start)
     if texts.is_text(corpus):
-        ids = texts.tokens_of(corpus, Tokenizer(tensors.files()))
-        return texts.spread(texts.windows_of(ids, length), _WINDOWS)
+        windows = texts.text_windows(corpus, Tokenizer(tensors.files()), length)
+        corpus = texts.spread(windows, _WINDOWS)
     return texts.checked_windows(corpus, model.vocabulary, model.context)
 
 

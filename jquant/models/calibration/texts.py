@@ -18,6 +18,8 @@ Corpus = str | os.PathLike[str] | Sequence[str] | np.ndarray
 WINDOW = 512
 _FEWEST_TOKENS = 16
 _SEQUENCES_AT_ONCE = 16
+# The characters that are tokenized at once, in over a hundred times as many bytes.
+_SLICE = 2**20
 
 
 def is_text(corpus: object) -> bool:
@@ -38,7 +40,7 @@ def checked_windows(corpus: Any, vocabulary: int, context: int) -> np.ndarray:
     return checked_ids(ids, vocabulary)
 
 
-def tokens_of(corpus: Corpus, text: Tokenizer) -> np.ndarray:
+def tokens_of(corpus: Corpus, tokenizer: Tokenizer) -> np.ndarray:
     """The whole text as ids, with no special tokens added."""
     if isinstance(corpus, str | os.PathLike):
         if not os.path.isfile(corpus):
@@ -51,10 +53,17 @@ def tokens_of(corpus: Corpus, text: Tokenizer) -> np.ndarray:
         source, parts = "The text", list(corpus)
     if "\0" in (joined := "\n\n".join(parts)):
         raise ValueError(f"{source} holds a NUL, so it is not text. Give plain text, in UTF-8.")
-    ids = text.tokens(joined) if joined.strip() else []
+    starts = range(0, len(joined) if joined.strip() else 0, _SLICE)
+    ids = [token for start in starts for token in tokenizer.tokens(joined[start : start + _SLICE])]
     if len(ids) < _FEWEST_TOKENS:
         raise ValueError(f"{source} has only {len(ids)} tokens. Give some pages of text.")
     return np.array(ids, np.int32)
+
+
+def text_windows(corpus: Corpus, tokenizer: Tokenizer, length: int) -> np.ndarray:
+    """Each begins as a prompt does, since the BOS token has by far the largest activations."""
+    start = tokenizer.start_ids()[: length - 1]
+    return _led_by(start, windows_of(tokens_of(corpus, tokenizer), length - len(start)))
 
 
 def windows_of(ids: np.ndarray, length: int) -> np.ndarray:
@@ -74,12 +83,19 @@ def spread(windows: np.ndarray, count: int) -> np.ndarray:
     return windows[np.linspace(0, len(windows) - 1, min(count, len(windows))).astype(int)]
 
 
-def written_by(lm: LanguageModel, count: int, length: int, vocabulary: int) -> np.ndarray:
-    """Samples of the model's own distribution, each led to some subject by a random first token."""
-    firsts = np.random.default_rng(0).integers(vocabulary, size=(count, 1), dtype=np.int32)
+def written_by(
+    lm: LanguageModel, count: int, length: int, vocabulary: int, start: Sequence[int] = ()
+) -> np.ndarray:
+    """Samples of the model's own distribution. After `start`, a random token sets the subject."""
+    subjects = np.random.default_rng(0).integers(vocabulary, size=(count, 1), dtype=np.int32)
+    firsts = _led_by(start, subjects)
     groups = np.split(firsts, range(_SEQUENCES_AT_ONCE, count, _SEQUENCES_AT_ONCE))
     rest = [
-        lm.generate_ids(group, length - 1, temperature=1.0, seed=seed)
+        lm.generate_ids(group, length - firsts.shape[1], temperature=1.0, seed=seed)
         for seed, group in enumerate(groups)
     ]
     return np.hstack([firsts, np.vstack(rest)])
+
+
+def _led_by(start: Sequence[int], windows: np.ndarray) -> np.ndarray:
+    return np.hstack([np.tile(np.array(start, np.int32), (len(windows), 1)), windows])

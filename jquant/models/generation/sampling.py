@@ -3,7 +3,7 @@
 import math
 import numbers
 import secrets
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,23 +21,49 @@ class Sampler(NamedTuple):
 
 
 def make_sampler(
-    temperature: float | None, top_k: int | None, top_p: float | None, seed: int | None
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    **unknown: Any,
 ) -> Sampler | None:
-    if temperature is not None and not 0 <= temperature < math.inf:
-        raise ValueError(f"temperature must be zero or more, not {temperature}.")
-    if top_k is not None and not (isinstance(top_k, numbers.Integral) and top_k >= 1):
-        raise ValueError(f"top_k must be an integer from 1 up, not {top_k}.")
-    if top_p is not None and not 0 < top_p <= 1:
-        raise ValueError(f"top_p must be above 0 and at most 1, not {top_p}.")
-    if not isinstance(seed, numbers.Integral | None):
-        raise ValueError(f"seed must be an integer, not {seed!r}.")
-    if temperature is None and (top_k, top_p) != (None, None):
+    for name in unknown:
+        raise TypeError(
+            f"Generation takes no option {name!r}. Those for sampling are "
+            f"{', '.join(Sampler._fields)}."
+        )
+    if temperature is not None and not (_is_number(temperature) and 0 <= temperature < math.inf):
+        raise ValueError(f"temperature must be a number from 0 up, not {temperature!r:.80}.")
+    if top_p is not None and not (_is_number(top_p) and 0 < top_p <= 1):
+        raise ValueError(f"top_p must be a number above 0 and at most 1, not {top_p!r:.80}.")
+    kept = math.inf if top_k is None else checked_integer("top_k", top_k, least=1)
+    seed = secrets.randbits(32) if seed is None else checked_integer("seed", seed) % 2**32
+    if temperature is None and (top_k is not None or top_p is not None):
         raise ValueError("top_k and top_p have no effect on greedy decoding. Give a temperature.")
     if not temperature:
         return None
-    seed = secrets.randbits(32) if seed is None else int(seed) % 2**32
-    settings = max(temperature, 1e-20), top_k or math.inf, top_p or 1
-    return Sampler(np.uint32(seed), *map(np.float32, settings))
+    settings = temperature, kept, 1 if top_p is None else top_p
+    return Sampler(np.uint32(seed), *map(_in_float32, settings))
+
+
+def checked_integer(name: str, value: Any, least: float = -math.inf) -> int:
+    if not (_is_number(value, numbers.Integral) and value >= least):
+        bound = f" from {least} up" if least > -math.inf else ""
+        raise ValueError(f"{name} must be an integer{bound}, not {value!r:.80}.")
+    return int(value)
+
+
+def _is_number(value: Any, kind: type = numbers.Real) -> bool:
+    """An array with no axis is one, and a truth value is not."""
+    if isinstance(value, np.ndarray | np.generic | jax.Array) and value.ndim == 0:
+        value = value.item() if jnp.issubdtype(value.dtype, jnp.number) else None
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+def _in_float32(setting: Any) -> np.float32:
+    """XLA reads the smallest floats as zero. Past these bounds a setting changes no draw."""
+    setting = setting.item() if hasattr(setting, "item") else setting
+    return np.float32(min(max(setting, 1e-20), 1e20))
 
 
 def next_token(logits: jax.Array, sampler: Sampler | None, step: jax.Array) -> jax.Array:
@@ -52,11 +78,14 @@ def next_token(logits: jax.Array, sampler: Sampler | None, step: jax.Array) -> j
 def _choose(logits: jax.Array, sampler: Sampler | None, step: jax.Array) -> jax.Array:
     if sampler is None:
         return _first(logits == logits.max(-1, keepdims=True))
-    scores = (logits - logits.max(-1, keepdims=True)) / sampler.temperature
+    gaps = logits.max(-1, keepdims=True) - logits
+    scores = -gaps / sampler.temperature
     odds = jnp.exp(scores)
 
     def top_k() -> jax.Array:
-        return _keep_largest(odds, jnp.ones_like(odds), jnp.full((len(odds), 1), sampler.top_k))
+        # Ranked by the gaps, since at a high temperature the odds all round to 1.
+        count = jnp.full((len(odds), 1), sampler.top_k)
+        return jnp.where(_keep_largest(1 / (1 + gaps), jnp.ones_like(odds), count) > 0, odds, 0)
 
     odds = lax.cond(sampler.top_k < odds.shape[-1], top_k, lambda: odds)
     mass = sampler.top_p * odds.sum(-1, keepdims=True)

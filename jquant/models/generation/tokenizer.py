@@ -1,99 +1,135 @@
 """Between text and ids: a model's tokenizer and its chat template."""
 
-import datetime
 import functools
+import itertools
 import json
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
-import jinja2.sandbox
-import tokenizers
 from tokenizers.decoders import DecodeStream
 
-from jquant.utils.errors import naming
-from jquant.utils.textfiles import decode_text, parse_json
+from jquant.checkpoint.gguf.tokenizer import BYTE
+from jquant.models.generation import chat_template, tokenizer_files
+from jquant.models.generation.tokenizer_files import SETTINGS, failing_as
+from jquant.utils import limits
+from jquant.utils.textfiles import decode_text
 
 Conversation = Sequence[Mapping[str, Any]]
 Prompt = str | Conversation
 
 _SAID = {"content", "tool_calls"}
+_TEMPLATE = "chat_template.jinja"
+_NO_TOKEN = 2**32 - 1
+# A long prompt is first counted in slices of this many characters. A cut adds far fewer tokens than
+# are allowed for it.
+_SLICE, _TOKENS_OF_A_CUT = 2**16, 64
 
 
 class Tokenizer:
     """Reads a model's tokenizer files, given by name."""
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
-        if "tokenizer.json" not in files:
-            raise ValueError(
-                "This model has no tokenizer.json, so it cannot take text. Put that file in its "
-                "folder, or use generate_ids."
-            )
         self._files = files
-        source = decode_text(files["tokenizer.json"], "tokenizer.json")
-        with _failing_as("tokenizer.json cannot be read"):
-            self._tokenizer = tokenizers.Tokenizer.from_str(source)
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
-        legacy, settings = (
-            self._json("special_tokens_map.json"),
-            self._json("tokenizer_config.json"),
-        )
-        # As in transformers, the older file wins unless the newer one lists the added tokens.
-        self._settings = settings if "added_tokens_decoder" in settings else settings | legacy
+        self._tokenizer, self.special_tokens = tokenizer_files.build(files)
+        added = self._tokenizer.get_added_tokens_decoder().values()
+        self._unprinted = {token.content for token in added if token.special}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from any release has the files, from which the rest follows."""
+        vars(self).update(vars(Tokenizer(state["_files"])))
 
     def tokens(self, text: str, framed: bool = False) -> list[int]:
         """The ids of plain text; if `framed`, with the special tokens that go around it."""
-        with _failing_as("The model's tokenizer failed"):
+        _utf8(text)
+        with failing_as("The model's tokenizer.json cannot encode the text"):
             return self._tokenizer.encode(text, add_special_tokens=framed).ids
 
-    def encode(self, prompt: Prompt, chat: bool | None) -> list[int]:
+    def is_chat(self, prompt: Prompt, chat: bool | None) -> bool:
         """A string is a user's message if `chat`; None means if the model has a chat template."""
-        _check_prompt(prompt)
-        if isinstance(prompt, str):
-            if not (self._template is not None if chat is None else chat):
-                return self.tokens(prompt, framed=True)
-            prompt = [{"role": "user", "content": prompt}]
-        return self.tokens(self.render(prompt))
+        if chat not in (None, True, False):
+            raise ValueError(f"chat must be True, False or None, not {chat!r:.80}.")
+        return not isinstance(prompt, str) or (self.template is not None if chat is None else chat)
 
-    def decode(self, ids: Iterable[int]) -> Iterator[str]:
-        """Pieces of text. A character that spans several tokens waits for its last."""
-        stream, waiting = DecodeStream(skip_special_tokens=True), []
+    def encode(self, prompt: Prompt, chat: bool | None, context: int | None = None) -> list[int]:
+        """A prompt's ids. One that is far past the `context` is refused before it is all read."""
+        _check_prompt(prompt)
+        if is_chat := self.is_chat(prompt, chat):
+            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            prompt = self.render(messages, context)
+        self._check_length(text := str(prompt), context)
+        if not (ids := self.tokens(text, framed=not is_chat)):
+            raise ValueError(
+                f"The prompt {text!r:.80} is empty as tokens, and the model's tokenizer.json adds "
+                "no BOS token, so there is nothing to continue. Give it some text."
+            )
+        return ids
+
+    def decode(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+        """Pieces that join to the tokenizer's decoding of `ids`, or to what they add `after` some.
+
+        A character that spans several tokens waits for its last. So does a run of byte tokens,
+        since one stray byte turns the whole run into replacement characters.
+        """
+        seen = self._anchor(after)
+        stream, fed, shown = DecodeStream(seen, True), len(seen), len(self._text(seen))
         for token in ids:
-            waiting.append(token)
-            if piece := stream.step(self._tokenizer, token):
-                waiting.clear()
-                yield piece
-        # A stream has no end, so it would keep a character that the last token cut short.
-        if rest := self._tokenizer.decode(waiting):
+            seen.append(token)
+            if self._ends_bytes(token):
+                with failing_as("The decoder in tokenizer.json failed"):
+                    piece, fed = stream.step(self._tokenizer, seen[fed:]), len(seen)
+                if piece:
+                    shown += len(piece)
+                    yield piece
+        # A stream has no end, so it would keep what was still waiting.
+        if rest := self._text(seen)[shown:]:
             yield rest
 
-    def render(self, messages: Conversation) -> str:
-        if self._template is None:
-            raise ValueError("This model has no chat template. Give it plain text, without chat.")
-        messages = _plain(messages)
-        with _failing_as("The model's chat template failed"):
-            template = _sandbox().from_string(_without_generation_tags(self._template))
-            names = dict(messages=messages, add_generation_prompt=True, tools=None, documents=None)
-            return template.render(self._special_tokens() | names)
+    def render(self, messages: Conversation, context: int | None = None) -> str:
+        if self.template is None:
+            raise ValueError(
+                f"This model has no chat template, in {_TEMPLATE} or {SETTINGS}. Give it plain "
+                "text, without chat."
+            )
+        # As transformers gives them, with no null field.
+        given = [{key: v for key, v in message.items() if v is not None} for message in messages]
+        with failing_as("The prompt's messages must hold only what JSON can"):
+            plain = json.dumps(given, ensure_ascii=False)
+        _check_bytes(plain, context)
+        source = _TEMPLATE if _TEMPLATE in self._files else SETTINGS
+        with failing_as(f"The model's chat template ({source}) failed"):
+            return _utf8(chat_template.render(self.template, plain, self.special_tokens)).decode()
+
+    def start_ids(self) -> list[int]:
+        """The BOS token, if the tokenizer or the chat template begins every prompt with one."""
+        before, _ = self.frame()
+        bos = self._tokenizer.token_to_id(self.special_tokens.get("bos_token", ""))
+        if not before and bos is not None and "bos_token" in (self.template or ""):
+            return [bos]
+        return before
+
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The ids that the tokenizer puts before a text, and those after."""
+        with failing_as("The post_processor in tokenizer.json failed"):
+            text = self._tokenizer.encode("", add_special_tokens=False)
+            text.pad(1, pad_id=_NO_TOKEN)
+            ids = self._tokenizer.post_process(text).ids
+            place = ids.index(_NO_TOKEN)
+        return ids[:place], ids[place + 1 :]
 
     def stop_ids(self) -> list[int]:
         """The ids that the tokenizer, the config or the generation config calls an end."""
-        with _failing_as("The model's eos_token cannot be read"):
-            ends = [self._tokenizer.token_to_id(self._special_tokens().get("eos_token", ""))]
+        ends = [self._tokenizer.token_to_id(self.special_tokens.get("eos_token", ""))]
         for name in "config.json", "generation_config.json":
-            value = self._json(name).get("eos_token_id")
+            value = tokenizer_files.read_json(self._files, name).get("eos_token_id")
             ends += value if isinstance(value, list) else [value]
         return sorted({end for end in ends if isinstance(end, int)})
 
     @functools.cached_property
-    def _template(self) -> str | None:
-        if "chat_template.jinja" in self._files:
-            return decode_text(self._files["chat_template.jinja"], "chat_template.jinja")
-        template = self._settings.get("chat_template")
-        with _failing_as("The chat_template in tokenizer_config.json cannot be read"):
+    def template(self) -> str | None:
+        if _TEMPLATE in self._files:
+            return decode_text(self._files[_TEMPLATE], _TEMPLATE)
+        template = tokenizer_files.read_settings(self._files).get("chat_template")
+        with failing_as(f"The chat_template in {SETTINGS} cannot be read"):
             if isinstance(template, list):
                 template = {entry["name"]: entry["template"] for entry in template}
             template = template.get("default") if isinstance(template, dict) else template
@@ -101,70 +137,75 @@ class Tokenizer:
                 raise ValueError(f"{template!r:.80} is not text")
         return template
 
-    def _special_tokens(self) -> dict[str, str]:
-        tokens = {k: v for k, v in self._settings.items() if k.endswith("_token")}
-        tokens = {k: v.get("content") if isinstance(v, dict) else v for k, v in tokens.items()}
-        return {name: token for name, token in tokens.items() if isinstance(token, str)}
+    def _text(self, ids: list[int]) -> str:
+        with failing_as("The decoder in tokenizer.json failed"):
+            return self._tokenizer.decode(ids)
 
-    def _json(self, name: str) -> dict[str, Any]:
-        with naming(name):
-            return parse_json(self._files.get(name, b"{}"))
+    def _prints(self, token: int) -> bool:
+        name = self._tokenizer.id_to_token(token)
+        return name is not None and name not in self._unprinted
+
+    def _ends_bytes(self, token: int) -> bool:
+        return self._prints(token) and not BYTE.fullmatch(self._tokenizer.id_to_token(token) or "")
+
+    def _anchor(self, ids: Sequence[int]) -> list[int]:
+        """A token to stand for the text of `ids`, as a decoder strips the first space of a text.
+
+        It is of whole characters, so that no byte that follows can change it.
+        """
+        if not any(map(self._prints, ids)):
+            return []
+        tokens = itertools.chain(reversed(ids), range(self._tokenizer.get_vocab_size(False)))
+        whole = (t for t in tokens if self._ends_bytes(t) and "\ufffd" not in self._text([t]))
+        return list(itertools.islice(whole, 1))
+
+    def _check_length(self, text: str, context: int | None) -> None:
+        _check_bytes(text, context)
+        if context is None or len(text) <= _SLICE:
+            return
+        count = 0
+        for start in range(0, len(text), _SLICE):
+            count += len(self.tokens(text[start : start + _SLICE])) - _TOKENS_OF_A_CUT
+            if count > context:
+                raise ValueError(
+                    f"A prompt of {len(text):,} characters, and at least {count:,} tokens, would "
+                    f"exceed the model's context of {context}. Shorten it."
+                )
 
 
-@contextmanager
-def _failing_as(words: str) -> Iterator[None]:
-    """A template can raise anything. tokenizers raises `Exception`, or panics past it."""
+def _utf8(text: str) -> bytes:
     try:
-        yield
-    except BaseException as error:
-        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
-            raise
-        raise ValueError(f"{words}: {str(error) or type(error).__name__:.500}") from None
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"A prompt or text holds {text[error.start]!a}, which is no character. Give UTF-8."
+        ) from None
 
 
-def _plain(messages: Conversation) -> Conversation:
-    """As transformers gives them: with no null field, and no object whose methods could run."""
-    given = [{key: v for key, v in message.items() if v is not None} for message in messages]
-    with _failing_as("The prompt's messages must hold only what JSON can"):
-        return json.loads(json.dumps(given))
+def _check_bytes(text: str, context: int | None) -> None:
+    most = max(limits.PROMPT_BYTES, limits.PROMPT_BYTES_PER_TOKEN * (context or 0))
+    if len(text) > most or len(_utf8(text)) > most:
+        raise ValueError(
+            f"A prompt of {len(text):,} characters is too long: for this model's context, jquant "
+            f"takes at most {most:,} bytes. Shorten it."
+        )
 
 
 def _check_prompt(prompt: Any) -> None:
     def is_message(item: object) -> bool:
         return isinstance(item, Mapping) and "role" in item and bool(item.keys() & _SAID)
 
-    if not isinstance(prompt, str) and not (
-        isinstance(prompt, list | tuple) and all(map(is_message, prompt))
-    ):
+    if isinstance(prompt, str):
+        return
+    if not (isinstance(prompt, list | tuple) and prompt and all(map(is_message, prompt))):
         raise ValueError(
             "A prompt is a string, or a list of messages that each have a 'role' and a 'content'; "
             f"got {prompt!r:.200}. For token ids, use generate_ids."
         )
-    texts = [prompt] if isinstance(prompt, str) else [str(m.get("content")) for m in prompt]
-    if broken := re.search("[\ud800-\udfff]", "".join(texts)):
-        raise ValueError(f"The prompt holds {broken[0]!a}, which is not text. Give it as UTF-8.")
-
-
-def _without_generation_tags(template: str) -> str:
-    """transformers' tags for training masks print nothing, and nor does an `if`."""
-    template = re.sub(r"(\{%[-+]?\s*)generation(\s*[-+]?%\})", r"\1if true\2", template)
-    return re.sub(r"(\{%[-+]?\s*)endgeneration(\s*[-+]?%\})", r"\1endif\2", template)
-
-
-@functools.cache
-def _sandbox() -> jinja2.Environment:
-    """The environment that transformers gives to chat templates."""
-
-    def fail(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    def tojson(value: Any, ensure_ascii: bool = False, indent: Any = None, **rest: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **rest)
-
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = tojson
-    environment.globals["raise_exception"] = fail
-    environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
-    return environment
+    for message in prompt:
+        role, content = message["role"], message.get("content")
+        if not isinstance(role, str) or not isinstance(content, str | Sequence | Mapping | None):
+            raise ValueError(
+                f"The 'role' and the 'content' of a prompt's message must be text; got "
+                f"{message!r:.200}."
+            )

@@ -118,9 +118,9 @@ def test_allocation_is_near_the_best_choice():
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_text_is_read_however_it_was_saved(tmp_path, encoding, newline):
     (tmp_path / "saved.txt").write_text(TEXT, encoding, newline=newline)
-    text = Tokenizer({"tokenizer.json": letter_tokenizer().to_str().encode()})
+    tokenizer = Tokenizer({"tokenizer.json": letter_tokenizer().to_str().encode()})
     assert (
-        texts.tokens_of(tmp_path / "saved.txt", text).tolist()
+        texts.tokens_of(tmp_path / "saved.txt", tokenizer).tolist()
         == letter_tokenizer().encode(TEXT).ids
     )
 

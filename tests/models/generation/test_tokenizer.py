@@ -33,7 +33,7 @@ def test_chat_templates():
         "{% for m in messages %}{% generation %}{{ m.role }}:{{ m.content | tojson }}"
         "{% endgeneration %}{{ eos_token }}{% endfor %}{% if add_generation_prompt %}>{% endif %}"
     )
-    assert "".join(text.decode(text.encode("é<", chat=None))) == 'user:"é<"!>'
+    assert text.encode("é<", chat=None) == text.tokens('user:"é<"!>')
     assert "".join(text.decode(text.encode("é<", chat=False))) == "é<"
 
 
@@ -98,4 +98,21 @@ def test_a_tokenizers_files_as_people_save_them(encoding):
         "chat_template.jinja": b"{{ eos_token }}\r\n{{ messages[0].content }}"
     }
     text = Tokenizer({name: content.decode().encode(encoding) for name, content in files.items()})
-    assert "".join(text.decode(text.encode("é", chat=None))) == "!\né"
+    assert text.encode("é", chat=None) == text.tokens("!\né")
+
+
+def test_a_prompt_far_past_the_context_is_never_tokenized_whole(monkeypatch):
+    tokenizer, lengths = byte_text("{{ messages[0].content }}"), []
+    tokens = tokenizer.tokens
+    monkeypatch.setattr(tokenizer, "tokens", lambda text: lengths.append(len(text)) or tokens(text))
+    for chat in False, True:
+        with pytest.raises(ValueError, match="context of 100000"):
+            tokenizer.encode("word " * 10**6, chat, context=100_000)
+        with pytest.raises(ValueError, match="at most 8,388,608 bytes"):
+            tokenizer.encode("é" * 5 * 10**6, chat, context=100_000)
+    assert sum(lengths) < 300_000
+
+
+def test_a_prompt_that_fills_a_long_context_is_taken(monkeypatch):
+    monkeypatch.setattr("jquant.utils.limits.PROMPT_BYTES", 1000)
+    assert len(byte_text().encode("word " * 30_000, False, context=150_000)) == 150_000
