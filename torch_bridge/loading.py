@@ -122,8 +122,9 @@ def architecture(path: object, fields: dict[str, Any]) -> tuple[Any, PreTrainedC
     # Such as the first Llamas' "LLaMAForCausalLM". With no code of its own, it is the usual class.
     misspelt = name.endswith("ForCausalLM") and not fields.get("auto_map")
     if type(config) in causal and (misspelt or not name):
-        config.architectures = [causal[type(config)].__name__] if name else None
-        return causal[type(config)], config
+        usual: Any = causal[type(config)]
+        config.architectures = [usual.__name__] if name else None
+        return usual, config
     if name or type(config) not in transformers.MODEL_MAPPING:
         raise ValueError(
             f"{path}: the architecture {name or kind!r:.80} is not supported: transformers has no "
@@ -153,7 +154,10 @@ class _Unread:
 
 
 def _check_report(report: dict[str, Any]) -> None:
-    if missing := sorted(report["missing_keys"]):
+    # Wav2Vec2's released files lack the vector with which training masks its inputs.
+    if unused := [name for name in report["missing_keys"] if name.endswith("masked_spec_embed")]:
+        warnings.warn(f"The checkpoint lacks {unused[0]}, which only training uses.", stacklevel=2)
+    if missing := sorted(set(report["missing_keys"]) - set(unused)):
         raise ValueError(f"the checkpoint lacks {missing[0]!r} ({len(missing)} missing in all).")
     for name, found, needed in report["mismatched_keys"]:
         raise ValueError(f"{name} has shape {list(found)}, but config.json implies {list(needed)}.")

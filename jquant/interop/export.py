@@ -39,7 +39,7 @@ def load_source(
     checkpoint = Checkpoint(hub.weights_path(source))
     refuse_rounding({}, (config._kv_cache if config else None) or checkpoint.kv_cache)
     with ChunkedReader(model, checkpoint, schemes, None) as reader:
-        tensors: dict[str, Tensor] = dict(quantized_together(reader) if fused else {})
+        tensors = quantized_together(reader) if fused else {}
         rest = [info for info in reader.infos if info.name not in tensors]
         tensors |= zip((info.name for info in rest), reader.each(rest), strict=True)
     refuse_rounding(tensors)

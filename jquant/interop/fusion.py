@@ -34,7 +34,7 @@ _FUSED = (
 )
 _FIRST = {f"{name}.weight": names[0] for names in _FUSED for name in names}
 # Block scales span 2^-6 to 448 at full precision. A layer needs some of that range for itself.
-_MOST_RATIO = 2**12
+_MOST_RATIO = 2**14
 
 
 def fused_sets(names: Iterable[str]) -> list[list[str]]:
@@ -47,17 +47,17 @@ def fused_sets(names: Iterable[str]) -> list[list[str]]:
     return list(sets.values())
 
 
-def quantized_together(reader: ChunkedReader) -> dict[str, PlainTensor]:
+def quantized_together(reader: ChunkedReader) -> dict[str, Tensor]:
     """The float weights that are to share a global scale. Fitted to it, they are rounded once."""
     infos = {i.name: i for i in reader.infos if (s := reader.scheme(i)) and s.row.two_level}
-    tensors: dict[str, PlainTensor] = {}
+    tensors: dict[str, Tensor] = {}
     for names in fused_sets(infos):
         if len(names) > 1:
             tensors |= _as_one_matrix(reader, [infos[name] for name in names])
     return tensors
 
 
-def _as_one_matrix(reader: ChunkedReader, infos: list[TensorInfo]) -> dict[str, PlainTensor]:
+def _as_one_matrix(reader: ChunkedReader, infos: list[TensorInfo]) -> dict[str, Tensor]:
     """Nothing, for those that cannot be; they are then packed alone, and rescaled."""
     scheme, *others = {reader.scheme(info) for info in infos}
     weights: list[Any] = [reader.stored(info)() for info in infos]

@@ -24,7 +24,9 @@ QUICK = {"rules": [{"match": "*", "scheme": "int8", "method": "minmax"}]}
 @pytest.mark.parametrize("model_type", READ)
 @pytest.mark.parametrize("switches", [{}, {"attention_bias": True, "tie_word_embeddings": False}])
 def test_the_tensors_are_those_of_transformers(model_type, switches):
-    if model_type in ("gpt2", "mistral"):  # They have no such switch.
+    if model_type == "ministral":  # Its class has no default for this.
+        switches = switches | {"head_dim": 128}
+    if model_type in ("gpt2", "mistral", "ministral"):  # They have no such switch.
         switches = {key: on for key, on in switches.items() if key != "attention_bias"}
     config = transformers.AutoConfig.for_model(model_type, num_hidden_layers=2, **switches)
     with torch.device("meta"):

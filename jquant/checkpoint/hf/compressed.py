@@ -126,9 +126,9 @@ def _read_group(group: Options, layout: Any) -> _Group:
     weights = _options("weights", group.get("weights"))
     tile = _tile(weights)
     scheme = Scheme(_format(weights, tile), tile, weights.flag("symmetric", True))
-    others = (*_UNPACKED, _DENSE) if scheme.row.kind == "int" else ()
+    others: tuple[str, ...] = (*_UNPACKED, _DENSE) if scheme.row.kind == "int" else ()
     others = ("naive-quantized", _MXFP8) if scheme.format == "fp8" else others
-    if layout == _DENSE and not others.count(_DENSE):
+    if layout == _DENSE and _DENSE not in others:
         raise not_read(f"{scheme} weights that were saved uncompressed")
     if layout not in (LAYOUTS[scheme.format], *others, "mixed-precision"):
         raise ValueError(f"the format {layout!r} cannot hold weights in {scheme}. {DISAGREE}")

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import ml_dtypes
 import numpy as np
@@ -19,7 +19,7 @@ _FP8_FORMATS = {E4M3: "fp8", np.dtype(ml_dtypes.float8_e5m2): "fp8_e5m2"}
 
 class Fp8(Method):
     MARKS = (".weight_scale_inv", ".weight_scale")
-    STATIC_SCALES = (
+    STATIC_SCALES: ClassVar[tuple[str, ...]] = (
         ".input_scale",
         ".activation_scale",
         ".output_scale",

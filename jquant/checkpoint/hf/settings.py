@@ -16,6 +16,7 @@ SETTINGS_FILES = {
     "hf_quant_config.json": "modelopt",
 }
 _ALIASES = {
+    "modelopt_fp4": "modelopt",
     **dict.fromkeys(["compressed_tensors", "sparseml"], "compressed-tensors"),
     **dict.fromkeys(["auto_round", "intel/auto-round"], "auto-round"),
     **dict.fromkeys(["bitsandbytes_4bit", "bitsandbytes_8bit"], "bitsandbytes"),

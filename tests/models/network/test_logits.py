@@ -162,12 +162,16 @@ def test_an_older_style_of_config(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gemma2"}, "Unknown model_type 'gemma2'"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"attn_logit_softcapping": 50}, "attn_logit_softcapping=50 is unknown"),
-        ({"hidden_act": "mish"}, "Unknown hidden_act 'mish'"),
-        ({"rope_parameters": {"rope_type": "spiral"}}, "Unknown rope_type 'spiral'"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
+        ({"model_type": "gemma2"}, r"'gemma2' is not supported: [^?]*torch_bridge\.load_model"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "Classification' is not supported"),
+        ({"hidden_act": "mish"}, "hidden_act='mish' is not supported"),
+        ({"rope_parameters": {"rope_type": "spiral"}}, "rope_type='spiral' is not supported"),
+        ({"is_causal": False}, "is_causal=False is not supported"),
+        ({"per_layer_config": {"0": {"rms_norm_eps": 1.0}}}, "per_layer_config=.* not supported"),
+        (
+            {"partial_rotary_factor": 0.5, "rope_parameters": {"rope_type": "linear", "factor": 2}},
+            "partial_rotary_factor=0.5",
+        ),
         ({"hidden_size": "64"}, "hidden_size must be a positive integer"),
         ({"num_key_value_heads": 3}, "does not divide"),
         ({"intermediate_size": 81}, r"gate_proj.weight: .*\(80, 64\).*\(81, 64\)"),
