@@ -139,7 +139,9 @@ def test_names_stay_text_in_tables_errors_and_bars(run, tmp_path, capsys):
 
 
 def test_a_models_text_keeps_its_lines_and_loses_its_escape_codes(run, monkeypatch):
-    monkeypatch.setattr(Tokenizer, "decode", lambda _, ids, after: ("a\n\t\x1b]0;b\x07" for _ in ids))
+    monkeypatch.setattr(
+        Tokenizer, "decode", lambda _, ids, after: ("a\n\t\x1b]0;b\x07" for _ in ids)
+    )
     monkeypatch.setattr(
         "jquant.models.generation.loop.generate", lambda *_, **__: [normal(1, 1) * 0]
     )

@@ -22,12 +22,16 @@ resource.setrlimit(resource.RLIMIT_DATA, (400 << 20,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
 from jquant import QuantConfig
 from jquant.checkpoint.reader import Checkpoint
+from jquant.models.generation.tokenizer import Tokenizer
 from jquant.utils.textfiles import read_text
 try:
     if sys.argv[1].endswith(".json"):
         QuantConfig.from_file(sys.argv[1]).scheme_for("model.layers.10.self_attn.q_proj" * 2)
     elif sys.argv[1].endswith(".txt"):
         read_text(sys.argv[1])
+    elif sys.argv[1].endswith(".prompt"):
+        letters = b'{"model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}}'
+        Tokenizer({"tokenizer.json": letters}).encode(open(sys.argv[1]).read(), None, 2**17)
     else:
         dict(checkpoint := Checkpoint(sys.argv[1])), checkpoint.files()
 except (ValueError, OSError) as error:
@@ -70,6 +74,10 @@ def endless(folder):
 def large_tokenizer(folder):
     safetensors(folder, "{}")
     return sparse(folder / "tokenizer.json").parent
+
+
+def prompt(folder, length):
+    return sparse(folder / "a.prompt", b"a" * length, length)
 
 
 def long_index(folder):
@@ -130,6 +138,8 @@ CASES = {
     "endless json": (endless, "at most 67,108,864"),
     "tokenizer": (large_tokenizer, "at most 268,435,456"),
     "text": (lambda f: sparse(f / "t.txt"), "at most 16,777,216"),
+    "prompt": (lambda f: prompt(f, 30_000_000), "at most 8,388,608 bytes"),
+    "prompt past the context": (lambda f: prompt(f, 8_000_000), "context of 131072"),
     "nesting": (lambda f: config(f, '{"a":' * 201 + "0" + "}" * 201), "nested too deeply"),
     "rules": (
         lambda f: config(f, {"rules": [{"match": "a", "scheme": None}] * (limits.RULES + 1)}),
