@@ -171,7 +171,7 @@ def test_a_language_models_gradients_are_those_of_peft_on_the_torch_layers(tmp_p
         model.merge_and_unload()
 
 
-def test_refusals(params):
+def test_refusals(params, tmp_path):
     adapters = random_adapters(params)
     for message, call in {
         "no packed weight": lambda: training.init_adapters({"kernel": W}, KEY),
@@ -182,8 +182,8 @@ def test_refusals(params):
         "already": lambda: training.with_adapters(
             training.with_adapters(params, adapters), adapters
         ),
-        "has an adapter": lambda: jquant.split(
-            training.with_adapters(params, adapters)["layer"]["kernel"], 2
+        "has an adapter": lambda: jquant.save(
+            tmp_path / "adapted", training.with_adapters(params, adapters)
         ),
     }.items():
         with pytest.raises(ValueError, match=message):
