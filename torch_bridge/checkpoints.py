@@ -1,5 +1,8 @@
 """The targets of `jquant convert`."""
 
+import torch_bridge.versions  # noqa: F401  # First, as it explains a transformers that is too old.
+
+# isort: split
 import json
 import re
 import warnings

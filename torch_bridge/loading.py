@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from jquant.architectures.registry import read_architecture
-from jquant.checkpoint import hub
+from jquant.checkpoint import changes, hub
 from jquant.checkpoint.reader import gguf_file
 from jquant.config.config import ConfigLike
 from jquant.utils.errors import naming, printable
@@ -66,7 +66,8 @@ def load_model(
         LlamaForCausalLM int8-g32-sym
     """
     settings = JQuantConfig(config, precision=precision, implementation=implementation)
-    model = from_source(Source(source, activations), settings, dtype or torch.float32)
+    with changes.unchanged(source):
+        model = from_source(Source(source, activations), settings, dtype or torch.float32)
     model.name_or_path = model.config.name_or_path = str(source)  # PEFT records and reads it.
     return model
 

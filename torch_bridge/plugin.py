@@ -18,7 +18,7 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from jquant.checkpoint import checksums, safetensors_files
+from jquant.checkpoint import changes, checksums, safetensors_files
 from jquant.checkpoint.header import metadata_for
 from jquant.checkpoint.reader import (
     QUANTIZATION_CONFIG,
@@ -99,6 +99,8 @@ class Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(
         self, model: PreTrainedModel, checkpoint_files: list[str] | None = None, **_: Any
     ) -> None:
+        if checkpoint_files:
+            self.swap.source = changes.snapshot(Path(checkpoint_files[0]).parent)
         if (cache := self._cache()) is not None:
             check_cache(model, cache)
         ties = _ties(model)
@@ -124,6 +126,8 @@ class Quantizer(HfQuantizer):
         return self.swap
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: Any) -> None:
+        if self.swap.source is not None:
+            self.swap.source.check()
         schemes, self.swap = self.swap.schemes, _Swap()
         conversion.check_shapes(model)
         conversion.convert(model, schemes, self._cache())
@@ -153,6 +157,8 @@ class Quantizer(HfQuantizer):
 
 class _Swap(ConversionOps):
     """Gives a packed tensor for a marker, or for a float weight that has a scheme."""
+
+    source: changes.Snapshot | None = None
 
     def __init__(self) -> None:
         self.owners: dict[str, str] = {}

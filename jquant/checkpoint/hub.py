@@ -13,7 +13,8 @@ from typing import Any
 from jquant.checkpoint.atomic import real_path
 from jquant.checkpoint.companions import COMPANIONS, CONFIG, MODULES, listing, to_keep
 from jquant.checkpoint.gguf.container import SPLIT
-from jquant.checkpoint.hf.reader import GPTQ_SETTINGS, GPTQ_WEIGHTS
+from jquant.checkpoint.hf.reader import GPTQ_WEIGHTS
+from jquant.checkpoint.hf.settings import SETTINGS_FILES
 from jquant.checkpoint.reader import Checkpoint, gguf_file, read_config
 from jquant.checkpoint.safetensors_files import INDEX, SINGLE, read_index
 from jquant.utils.textfiles import read_bytes
@@ -47,7 +48,7 @@ def weights_path(source: Source) -> Path:
         return path
     if path.suffix == ".gguf":
         return _download_gguf(source)
-    path = download(source, [CONFIG, GPTQ_SETTINGS, INDEX, SINGLE, GPTQ_WEIGHTS, *COMPANIONS])
+    path = download(source, [CONFIG, *SETTINGS_FILES, INDEX, SINGLE, GPTQ_WEIGHTS, *COMPANIONS])
     if (path / SINGLE).exists() or not (path / INDEX).exists():
         return path
     # A repository may hold other weights too, and its shards may have any names.

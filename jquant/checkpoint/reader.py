@@ -19,6 +19,7 @@ from jquant.checkpoint.gguf.reader import GgufFile
 from jquant.checkpoint.header import FORMAT_VERSION, check_fields, read_header
 from jquant.checkpoint.hf import reader as hf
 from jquant.checkpoint.hf import rounding
+from jquant.checkpoint.hf.settings import method_name, with_settings
 from jquant.formats.activations import Activations, CacheRounding, read_cache
 from jquant.formats.plain import PlainTensor, Readers, Tensor
 from jquant.formats.spec import GRIDS
@@ -120,7 +121,7 @@ class Checkpoint(Mapping[str, Tensor]):
         if self.tree is None or self.path.is_dir():
             self.config = read_config(self._folder)
         fields = self.config.get("quantization_config")
-        self.origin = None if fields is None else hf.method_name(fields)
+        self.origin = None if fields is None else method_name(fields)
         with naming(self.path):
             if self.origin in (None, "jquant"):
                 if "jquant" not in metadata:
@@ -162,7 +163,7 @@ def gguf_file(path: Path) -> Path | None:
 def read_config(folder: Path) -> dict[str, Any]:
     """A folder's config.json, if jquant can read the weights that it describes."""
     config = read_json(folder / CONFIG) if is_present(folder / CONFIG) else {}
-    config = hf.with_gptq_settings(config, folder)
+    config = with_settings(config, folder)
     with naming(folder / CONFIG):
         check_quantization_config(config.get("quantization_config"))
     return config

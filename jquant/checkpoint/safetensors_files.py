@@ -114,15 +114,18 @@ def _scan_index(folder: Path) -> tuple[dict[str, Entry], dict[str, str]]:
     shards: dict[str, dict[str, Entry]] = {}
     metadata: dict[str, str] = {}
     for file in sorted(set(homes.values())):
-        found, more = _scan_file(folder / file)
-        shards[file] = {name: entry for name, entry in found.items() if homes.get(name) == file}
+        shards[file], more = _scan_file(folder / file)
         metadata |= more
     for name, file in homes.items():
         if name not in shards[file]:
             raise ValueError(
                 f"{folder / file} lacks the tensor {name!r}, which {INDEX} puts there."
             )
-    return {name: shards[file][name] for name, file in homes.items()}, metadata
+    # As in transformers, a tensor that the index leaves out counts all the same.
+    unlisted = {
+        name: e for each in shards.values() for name, e in each.items() if name not in homes
+    }
+    return {name: shards[file][name] for name, file in homes.items()} | unlisted, metadata
 
 
 def _scan_file(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:

@@ -65,3 +65,5 @@ def _writer(target: str) -> Callable[[str, Path, str | None], None]:
             f"--to {target} needs the package {error.name!r} for this source, and it is not "
             "installed. Install jquant with the extra that provides it, such as 'torch'."
         ) from None
+    except ImportError as error:
+        raise ValueError(f"--to {target} cannot run: {error}") from None

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from os.path import realpath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -94,7 +95,7 @@ def _check_options(
 
     if calibrate is not None and not configs:
         raise click.UsageError("--calibrate needs a --quant to calibrate.")
-    if calibrate not in (None, "self") and Path(str(calibrate)).resolve() == text.resolve():
+    if calibrate not in (None, "self") and realpath(str(calibrate)) == realpath(text):
         raise click.UsageError("Calibrating on --text itself would flatter the result.")
     if plot is not None and not (configs or saved):
         raise click.UsageError("--plot needs a --quant or a --checkpoint to draw.")

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -76,6 +77,14 @@ def load(path: str | os.PathLike[str], *, like: Any = None, sharding: Any = None
 
 
 def _load(checkpoint: Checkpoint, like: Any, sharding: Any) -> Any:
+    if static := [
+        layer for layer, note in checkpoint.activations.items() if set(note) - {"rounding"}
+    ]:
+        warnings.warn(
+            f"{checkpoint.path} also has static scales for activations, as for {static[0]!r:.200}, "
+            "which this tree leaves out. load_model(..., activations=True) applies them.",
+            stacklevel=3,
+        )
     if sharding is None:
         return _read_tree(checkpoint, lambda name: from_tensor(checkpoint[name]), like)
 

@@ -5,8 +5,10 @@ import threading
 
 import numpy as np
 import pytest
+import transformers
 
 import jquant
+import torch_bridge
 from jquant.checkpoint import hub, safetensors_files
 from jquant.checkpoint.safetensors_files import Entry
 from tests.tiny_models import save_tiny
@@ -33,7 +35,7 @@ def once_before(monkeypatch, owner, name, action):
     monkeypatch.setattr(owner, name, hooked)
 
 
-@pytest.mark.parametrize("load", [jquant.load, jquant.load_model])
+@pytest.mark.parametrize("load", [jquant.load, jquant.load_model, torch_bridge.load_model])
 @pytest.mark.parametrize("moment", [(safetensors_files, "scan"), (Entry, "read")])
 def test_a_save_during_a_load(load, moment, models, tmp_path, monkeypatch):
     models[0].save(tmp_path / "live")
@@ -41,6 +43,16 @@ def test_a_save_during_a_load(load, moment, models, tmp_path, monkeypatch):
     once_before(monkeypatch, *moment, lambda: swap(tmp_path))
     with pytest.raises(ValueError, match=CHANGED):
         load(tmp_path / "live")
+
+
+def test_a_save_during_from_pretrained(tmp_path, monkeypatch):
+    save_tiny(tmp_path / "float", num_hidden_layers=1, intermediate_size=64, num_key_value_heads=4)
+    config = {"rules": [{"match": "*.q_proj", "scheme": "int8", "method": "minmax"}]}
+    for name in "live", "other":
+        jquant.load_model(tmp_path / "float", config).save(tmp_path / name)
+    once_before(monkeypatch, Entry, "read", lambda: swap(tmp_path))
+    with pytest.raises(ValueError, match=CHANGED):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "live")
 
 
 def swap(root):

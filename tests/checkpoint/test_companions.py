@@ -43,9 +43,10 @@ def check(out):
     assert not any((out / name).exists() for name in QUIETLY_LEFT)
 
 
-@pytest.mark.parametrize("target", ["jquant", "flax", "transformers"])
+@pytest.mark.parametrize("target", ["jquant", "flax", "transformers", "compressed-tensors"])
 def test_every_folder_that_convert_writes(target, source, tmp_path, run):
-    code, _, message = run("convert", source, tmp_path / "out", "--to", target)
+    quant = ["--quant", QUICK] if target == "compressed-tensors" else []
+    code, _, message = run("convert", source, tmp_path / "out", "--to", target, *quant)
     assert (code, "warning" in message) == (0, False)
     check(tmp_path / "out")
 

@@ -1,13 +1,18 @@
 """Seeded damage to JSON, arrays and bytes."""
 
 import copy
+import dis
 import math
 import os
 import random
+import re
 import warnings
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+
+import jquant
 
 # JQUANT_FUZZ=50 runs 50 times as many cases.
 _EFFORT = float(os.environ.get("JQUANT_FUZZ", 1))
@@ -37,19 +42,43 @@ _DTYPES = ["?", "u1", "i1", "i2", "i4", "u4", "i8", "f2", "f4", "f8", "c8", ml_d
 _DTYPES += [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu]
 
 
-def fuzz(attempt, count):
-    """Each attempt must succeed or be refused, and both must happen."""
+def fuzz(attempt, count, file=""):
+    """Each attempt must succeed or be refused well, and both must happen."""
     refused, count = 0, int(count * _EFFORT)
     for seed in range(count):
         try:
             with warnings.catch_warnings(action="ignore"):
-                attempt(random.Random(seed))
-        except (ValueError, OSError):
-            refused += 1
+                refused += _is_refused(attempt, seed, file)
         except BaseException as error:
             error.add_note(f"with seed {seed}")
             raise
     assert 0 < refused < count
+
+
+def _is_refused(attempt, seed, file):
+    try:
+        attempt(random.Random(seed))
+    except (ValueError, OSError) as error:
+        check_refusal(error, file)
+        return True
+    return False
+
+
+def check_refusal(error, file):
+    """It names the file, and jquant worded its cause: no library's own error came through."""
+    assert re.search(file if isinstance(file, str) else re.escape(str(file)), str(error))
+    while (source := _source_of(error)).tb_frame.f_code.co_name == "naming":
+        error = error.__context__  # That only put a name in front.
+    code = source.tb_frame.f_code
+    assert Path(code.co_filename).is_relative_to(Path(jquant.__file__).parent)
+    assert dis.opname[code.co_code[source.tb_lasti]] == "RAISE_VARARGS"
+
+
+def _source_of(error):
+    source = error.__traceback__
+    while source.tb_next:
+        source = source.tb_next
+    return source
 
 
 def mutated_json(value, rng):

@@ -1,4 +1,4 @@
-"""Whatever a parser is given, it works or raises `ValueError` or `OSError`."""
+"""Whatever a parser is given, it works, or raises an error that names the file and the cause."""
 
 import json
 import shutil
@@ -13,13 +13,13 @@ from jquant.architectures.registry import read_architecture
 from jquant.architectures.tensors import tensor_infos
 from jquant.checkpoint import safetensors_files
 from jquant.checkpoint.gguf import container, tokenizer
-from jquant.checkpoint.gguf.reader import GgufFile
 from jquant.checkpoint.reader import Checkpoint
 from jquant.checkpoint.verify import verify
 from jquant.config.assign import Layer, assign
 from jquant.formats.plain import PlainTensor
 from jquant.interop import deepspeed, paddle
 from jquant.models.generation.tokenizer import Tokenizer
+from jquant.utils.errors import naming
 from tests.foreign_checkpoints import vector
 from tests.hostile.mutations import (
     ODD,
@@ -142,7 +142,7 @@ def test_our_own_tensors(tmp_path):
         write(tmp_path / "w.safetensors", arrays)
         read_everything(tmp_path / "w.safetensors")
 
-    fuzz(attempt, 500)
+    fuzz(attempt, 500, tmp_path / "w.safetensors")
 
 
 def test_our_own_metadata(tmp_path):
@@ -163,7 +163,7 @@ def test_our_own_metadata(tmp_path):
             tmp_path
         )
 
-    fuzz(attempt, 300)
+    fuzz(attempt, 300, tmp_path)
 
 
 def test_safetensors_headers_and_indexes(tmp_path):
@@ -181,7 +181,7 @@ def test_safetensors_headers_and_indexes(tmp_path):
         (file := tmp_path / "w").write_bytes(rng.choice([rewritten, mutated_bytes(data, rng)]))
         return read_everything(file)
 
-    fuzz(attempt, 500)
+    fuzz(attempt, 500, tmp_path)
 
 
 @pytest.mark.parametrize("name", FOREIGN)
@@ -205,7 +205,7 @@ def test_other_libraries_folders(name, tmp_path):
         write(tmp_path / safetensors_files.SINGLE, changed)
         read_everything(tmp_path, rounded=rng.random() < 0.3)
 
-    fuzz(attempt, 150)
+    fuzz(attempt, 150, tmp_path)
 
 
 def test_gguf_bytes(tmp_path):
@@ -216,7 +216,7 @@ def test_gguf_bytes(tmp_path):
         (tmp_path / "m.gguf").write_bytes(mutated_bytes(data[:end], rng) + data[end:])
         read_everything(tmp_path / "m.gguf")
 
-    fuzz(attempt, 250)
+    fuzz(attempt, 250, tmp_path / "m.gguf")
 
 
 def test_gguf_metadata(monkeypatch):
@@ -228,11 +228,12 @@ def test_gguf_metadata(monkeypatch):
         fields = metadata | {tokenizer.PREFIX + "model": rng.choice(["llama", "gpt2"])}
         fields = changed if isinstance(changed := mutated_json(fields, rng), dict) else {}
         monkeypatch.setattr(container, "scan", lambda _: (fields, dict(tensors)))
-        opened = GgufFile(file)
-        Tokenizer(opened.tokenizer_files({})).encode("ab a", chat=None)
-        read_architecture(opened.config)
+        opened = Checkpoint(file)
+        Tokenizer(opened.files()).encode("ab a", chat=None)
+        with naming(file):  # As `load_model` does.
+            read_architecture(opened.config)
 
-    fuzz(attempt, 500)
+    fuzz(attempt, 500, r"model\.gguf|tokenizer(_config)?\.json")
 
 
 def test_a_tokenizers_files():
@@ -247,7 +248,7 @@ def test_a_tokenizers_files():
         text = Tokenizer({name: json.dumps(fields).encode() for name, fields in changed.items()})
         return list(text.decode(text.encode("ab a", rng.random() < 0.5))), text.stop_ids()
 
-    fuzz(attempt, 800)
+    fuzz(attempt, 800, r"\w\.(json|jinja)")
 
 
 def test_deepspeeds_and_paddles_buffers():

@@ -204,3 +204,19 @@ def test_a_home_path_and_a_class_with_a_field_named_value(tmp_path, monkeypatch)
     monkeypatch.setenv("HOME", str(tmp_path))
     jquant.save("~/pair", pair := Pair(normal(2), normal(3)))
     assert_same(jquant.load(tmp_path / "pair", like=pair), pair)
+
+
+def test_a_tensor_that_the_index_leaves_out_is_loaded(tmp_path):
+    arrays = {"a": np.ones(2, np.float32), "b": np.zeros(2, np.float32)}
+    safetensors.numpy.save_file(arrays, tmp_path / "part.safetensors")
+    (tmp_path / safetensors_files.INDEX).write_text('{"weight_map": {"a": "part.safetensors"}}')
+    assert_same(jquant.load(tmp_path), arrays)
+
+
+def test_static_scales_that_a_tree_cannot_hold_are_named(saved):
+    config = json.loads((saved / "config.json").read_text())
+    note = {"rounding": "int8 per tensor, static", "input_scale": [1]}
+    config["quantization_config"]["activations"] = {"layer": note}
+    (saved / "config.json").write_text(json.dumps(config))
+    with pytest.warns(UserWarning, match="static scales for activations, as for 'layer'"):
+        jquant.load(saved)

@@ -26,7 +26,8 @@ class GgufFile:
     def __init__(self, path: Path) -> None:
         self._metadata, self._stored = container.scan(path)
         self._family = GGUF_FAMILIES.get(str(self._metadata.get("general.architecture")))
-        factors = self._stored.pop(ROPE_FACTORS, None)
+        has_config = self._family is not None and self._family.read is not None
+        factors = self._stored.pop(ROPE_FACTORS, None) if has_config else None
         table = self._stored.get("token_embd.weight")
         self.config = to_config(
             self._metadata,

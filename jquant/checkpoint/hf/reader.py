@@ -16,15 +16,13 @@ from jquant.checkpoint.hf.floats import FbgemmFp8, Fp8, Mxfp4, Mxfp8
 from jquant.checkpoint.hf.gptq import Gptq
 from jquant.checkpoint.hf.layer import DISAGREE, TELLTALES, Layer, Method, not_read
 from jquant.checkpoint.hf.modelopt import ModelOpt
-from jquant.checkpoint.hf.settings import method_name as method_name
-from jquant.checkpoint.hf.settings import with_settings
+from jquant.checkpoint.hf.settings import method_name
 from jquant.checkpoint.safetensors_files import Entry
 from jquant.formats.plain import PlainTensor, Readers
 
-# AutoGPTQ's own names for a model's weights and settings.
-GPTQ_WEIGHTS, GPTQ_SETTINGS = "gptq_model*.safetensors", "quantize_config.json"
+# AutoGPTQ's own name for a model's weights.
+GPTQ_WEIGHTS = "gptq_model*.safetensors"
 
-with_gptq_settings = with_settings
 
 _METHODS: dict[str, type[Method]] = {
     "auto-round": AutoRound,

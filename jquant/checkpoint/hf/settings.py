@@ -6,7 +6,7 @@ from typing import Any
 
 from jquant.checkpoint import safetensors_files
 from jquant.checkpoint.hf.layer import TELLTALES
-from jquant.utils.textfiles import read_json
+from jquant.utils.textfiles import is_present, read_json
 
 _KEY = "quantization_config"
 # Files of settings beside config.json, each with the method whose writers made it.
@@ -43,7 +43,7 @@ def with_settings(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     config = dict(config)
     fields = _take_block(config)
     for name, method in SETTINGS_FILES.items():
-        if not (folder / name).exists():
+        if not is_present(folder / name):
             continue
         if fields is None and _is_quantized(folder):
             fields = {"quant_method": method} | _read_settings(folder / name)
