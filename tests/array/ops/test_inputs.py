@@ -39,8 +39,8 @@ def test_take_transpose_and_pieces():
     assert_close(jquant.matmul(want, q.T, implementation="xla"), want @ weight.T)
     left, right = jquant.split(q, [16])
     assert_close(X @ jquant.concatenate([right, left]), np.roll(want, -16, -1))
-    with pytest.raises(ValueError, match="along its outputs"):
-        jquant.split(q, 2, axis=0)
+    with pytest.raises(ValueError, match="8 is inside one"):
+        jquant.split(q, [8], axis=0)
     with pytest.raises(ValueError, match="differ in their input_scale"):
         jquant.concatenate([q, packed("all", W[::-1])])
 
