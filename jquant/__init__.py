@@ -7,6 +7,7 @@ configs and checkpoints can be used without importing JAX.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jquant.utils import forks as _forks  # noqa: F401  # Its hook must precede any fork.
 from jquant.utils import moved as _moved
 
 if TYPE_CHECKING:

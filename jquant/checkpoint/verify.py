@@ -10,6 +10,7 @@ from jquant.checkpoint.checksums import crc32
 from jquant.checkpoint.header import read_header
 from jquant.checkpoint.hf.reader import weights_in
 from jquant.checkpoint.reader import gguf_file
+from jquant.checkpoint.safetensors_files import INDEX, SINGLE, read_index
 from jquant.utils.errors import naming
 from jquant.utils.textfiles import parse_json, read_bytes
 
@@ -30,11 +31,12 @@ def verify(path: Path) -> Verified:
     for name, entry in entries.items():
         by_file[entry.file][name] = entry
     # A checkpoint of no arrays still has its one file.
-    by_file = by_file or {path / safetensors_files.SINGLE if path.is_dir() else path: {}}
+    by_file = by_file or {path / SINGLE if path.is_dir() else path: {}}
     listed = {name for file, own in by_file.items() for name in verify_shard(file, own)}
     if not path.is_dir():
         return Verified(len(entries), [])
-    if missing := listed - entries.keys():
+    has_index = not (path / SINGLE).exists() and (path / INDEX).exists()
+    if missing := listed - (read_index(path / INDEX) if has_index else entries).keys():
         raise _damaged(path, f"it lacks the tensor {min(missing)!r:.200}")
     with naming(path):
         files = read_header(metadata).get("files", {})

@@ -24,6 +24,7 @@ from jquant.models.network.cache import Cache
 from jquant.models.network.decoder import Decoder
 from jquant.models.weights import state_dict
 from jquant.params import hosts
+from jquant.utils.forks import check_not_forked
 from jquant.utils.textfiles import parse_json
 
 
@@ -68,6 +69,7 @@ class LanguageModel:
             Float32 logits [batch, length, vocabulary], and the cache with `ids` added, or None if
             none was given.
         """
+        check_not_forked()
         _check_arguments(ids, mask, cache)
         real = jnp.ones(np.shape(ids), bool) if mask is None else jnp.asarray(mask, bool)
         traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((ids, mask)))

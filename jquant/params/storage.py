@@ -23,6 +23,7 @@ from jquant.params import hosts, sharded_reading
 from jquant.params.shard import map_placed, placed_leaf
 from jquant.utils import limits
 from jquant.utils.errors import naming, suggest
+from jquant.utils.forks import check_not_forked
 
 
 def save(path: str | os.PathLike[str], tree: Any) -> None:
@@ -70,6 +71,7 @@ def load(path: str | os.PathLike[str], *, like: Any = None, sharding: Any = None
         >>> jquant.load("weights.safetensors", like=weights)
         {'kernel': QuantArray(int8-g32-sym, float32[64, 64])}
     """
+    check_not_forked()
     if trees.is_nnx(like):
         return trees.map_state(lambda state: load(path, like=state, sharding=sharding), like)
     with changes.unchanged(path):

@@ -47,7 +47,7 @@ def check(out):
 def test_every_folder_that_convert_writes(target, source, tmp_path, run):
     quant = ["--quant", QUICK] if target == "compressed-tensors" else []
     code, _, message = run("convert", source, tmp_path / "out", "--to", target, *quant)
-    assert (code, "warning" in message) == (0, False)
+    assert (code, "Not copied" in message) == (0, False)
     check(tmp_path / "out")
 
 

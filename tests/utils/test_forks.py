@@ -54,6 +54,8 @@ def test_after_jax_has_started_what_needs_it_raises(tmp_path):
         lambda: jquant.split(q, 2),
         lambda: jquant.shard(q, None),
         lambda: jquant.load_model(folder),
+        lambda: jquant.load(folder),
+        lambda: lm.logits([[1, 2]]),
         lambda: lm.generate_ids([[1, 2]]),
     ]
 
