@@ -70,7 +70,8 @@ def to_keep(folder: Path, sizes: Mapping[str, int]) -> list[str]:
     for name in sorted(sizes, key=lambda name: (_top(name) not in ("", *modules), sizes[name])):
         if _top(name) in other_models or _is_replaced(name):
             continue
-        is_weights = name.endswith(_WEIGHTS) and not _top(name)
+        # transformers would look for an adapter's weights, if it found the adapter's config.
+        is_weights = (name.endswith(_WEIGHTS) and not _top(name)) or name == "adapter_config.json"
         if is_weights or sizes[name] + _BLOCK_BYTES > room:
             left.add(name)
         else:
@@ -78,8 +79,9 @@ def to_keep(folder: Path, sizes: Mapping[str, int]) -> list[str]:
             room -= sizes[name] + _BLOCK_BYTES
     if left:
         warnings.warn(
-            f"Not copied from the source: {printable(', '.join(sorted(left))):.300}. These hold "
-            f"other weights, or go past {limits.FILE_BYTES >> 20} MiB. Copy any that you need.",
+            f"Not copied from the source: {printable(', '.join(sorted(left))):.300}. These are "
+            f"other weights or pickles, or go past {limits.FILE_BYTES >> 20} MiB. Copy any that "
+            "you need.",
             stacklevel=2,
         )
     return sorted(kept)

@@ -11,7 +11,7 @@ from typing import Any
 
 from jquant.checkpoint import atomic, safetensors_files
 from jquant.checkpoint.checksums import crc32
-from jquant.checkpoint.companions import COMPANIONS, CONFIG
+from jquant.checkpoint.companions import COMPANIONS, CONFIG, TORCH_CONFIG
 from jquant.checkpoint.header import read_header
 from jquant.checkpoint.reader import QUANTIZATION_CONFIG
 from jquant.checkpoint.safetensors_files import INDEX, SINGLE
@@ -143,7 +143,9 @@ def _listed(folder: Path) -> dict[str, Any]:
     """The files that belong to the weights there, each with its checksum if that is known."""
     header = _header(folder)
     if "files" in header:
-        return header["files"]
+        # The first `convert --to flax` added its files after the save.
+        added = TORCH_CONFIG not in header["files"] and (folder / TORCH_CONFIG).exists()
+        return dict.fromkeys([TORCH_CONFIG, *COMPANIONS] if added else []) | header["files"]
     if "tree" in header or _config(folder) == json.loads(TREE_CONFIG):
         return {CONFIG: None} if _config_is_ours(folder) else {}
     # transformers' `save_pretrained` lists none.

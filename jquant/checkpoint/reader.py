@@ -24,7 +24,7 @@ from jquant.formats.activations import Activations, CacheRounding, read_cache
 from jquant.formats.plain import PlainTensor, Readers, Tensor
 from jquant.formats.spec import GRIDS
 from jquant.utils.errors import naming
-from jquant.utils.textfiles import is_present, read_json
+from jquant.utils.textfiles import is_present, read_bytes, read_json
 
 QUANTIZATION_CONFIG = {"quant_method": "jquant", "format_version": FORMAT_VERSION}
 # Stands under a packed weight's name. Its shape makes a loader that knows no better fail.
@@ -53,6 +53,7 @@ class Checkpoint(Mapping[str, Tensor]):
         self.entries: dict[str, safetensors_files.Entry] = {}
         self._folder = self.path if self.path.is_dir() else self.path.parent
         self._gguf: GgufFile | None = None
+        self._listed: list[str] = []
         file = gguf_file(self.path)
         self._readers = self._open_safetensors() if file is None else self._open_gguf(file)
         self._roundings: dict[str, tuple[Activations, float | None]] = {}
@@ -94,6 +95,11 @@ class Checkpoint(Mapping[str, Tensor]):
                 files = self._gguf.tokenizer_files(beside=files)
         return {CONFIG: json.dumps(self.config, indent=2).encode(), **files}
 
+    def listed_files(self) -> dict[str, bytes]:
+        """All that jquant saved with the weights, which a save in their place would replace."""
+        present = (name for name in self._listed if (self._folder / name).is_file())
+        return {name: read_bytes(self._folder / name) for name in present}
+
     def _adopt_roundings(self) -> None:
         if not (notes := self.activations) and self.origin != "jquant":
             raise ValueError(
@@ -117,7 +123,8 @@ class Checkpoint(Mapping[str, Tensor]):
     def _open_safetensors(self) -> Readers:
         entries, metadata = safetensors_files.scan(hf.weights_in(self.path))
         with naming(self.path):
-            self.tree = read_header(metadata).get("tree")
+            header = read_header(metadata)
+        self.tree, self._listed = header.get("tree"), list(header.get("files", ()))
         if self.tree is None or self.path.is_dir():
             self.config = read_config(self._folder)
         fields = self.config.get("quantization_config")

@@ -40,6 +40,7 @@ def verify(path: Path) -> Verified:
         raise _damaged(path, f"it lacks the tensor {min(missing)!r:.200}")
     with naming(path):
         files = read_header(metadata).get("files", {})
+    files.pop("README.md", None)  # A model's card is there to be edited.
     for name, saved in files.items():
         if not (path / name).is_file() or crc32(read_bytes(path / name)) != saved:
             raise OSError(f"{path / name} was damaged, edited or removed after it was saved.")

@@ -53,7 +53,7 @@ def _written_without_torch(source: str, out: Path, quant: str | None) -> bool:
 
     if supported := conversion.is_supported(source):
         with quantizing() as progress:
-            conversion.convert(source, out, quant, progress)
+            conversion.convert(source, out, quant, progress, keep_types=True)
     return supported
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import importlib.metadata
+import importlib.util
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -31,31 +32,40 @@ SHARD_BYTES = 200_000_000
 
 
 def convert(
-    source: hub.Source, out: Path, config: ConfigLike, progress: Progress | None = None
+    source: hub.Source,
+    out: Path,
+    config: ConfigLike,
+    progress: Progress | None = None,
+    keep_types: bool = False,
 ) -> list[report.Row]:
     """Writes the model that `load_model(source, config).save(out)` would, and gives its summary.
 
-    The source's other files go with it.
+    The source's other files go with it. With `keep_types`, 16-bit floats are not widened.
     """
     destination.check(out)
     with changes.unchanged(source):
-        model = _convert(source, out, as_config(config), progress)
+        model = _convert(source, out, as_config(config), progress, keep_types)
     return _summary(model, mapped(Checkpoint(out)))
 
 
 def is_supported(source: hub.Source) -> bool:
-    """Whether `convert` knows the model's architecture, and can read its weights."""
+    """Whether a source is for `convert`, and not for transformers."""
     if (checkpoint := open_unless_pickled(source)) is None or checkpoint.tree is not None:
         return False
     try:
-        read_architecture(checkpoint.config)
+        model = read_architecture(checkpoint.config)
     except ValueError:
         return False
+    try:
+        state_dict.readers_of(model, tensor_infos(model), mapped(checkpoint))
+    except ValueError:
+        # transformers may do without a tensor, such as a value head. If not, `convert` says why.
+        return importlib.util.find_spec("transformers") is None
     return True
 
 
 def _convert(
-    source: hub.Source, out: Path, config: QuantConfig, progress: Progress | None
+    source: hub.Source, out: Path, config: QuantConfig, progress: Progress | None, keep_types: bool
 ) -> Architecture:
     fields = hub.model_config(source)
     with naming(f"The config of {source}"):
@@ -67,15 +77,17 @@ def _convert(
     files = hub.other_files(source) | saved_files(checkpoint.files(), any(schemes.values()), cache)
     destination.check(out, files)
     state = changes.snapshot(checkpoint.path.resolve())
-    job = repr([_versions(), SHARD_BYTES, state, metadata_for(files=files), schemes])
+    job = repr([_versions(), SHARD_BYTES, state, metadata_for(files=files), schemes, keep_types])
     with (
         ChunkedReader(model, checkpoint, schemes, progress) as reader,
         resumable.workplace(out, hashlib.sha256(job.encode()).hexdigest()) as folder,
     ):
         if checkpoint.origin is None:
             _check_floats(reader)
-        shards = [_shard(reader, folder, files, *each) for each in enumerate(_grouped(reader))]
-        writer.assemble(out, shards, files)
+        groups = {folder / f"{n}.safetensors": infos for n, infos in enumerate(_grouped(reader))}
+        for path, infos in groups.items():
+            _write_shard(path, reader, infos, files, keep_types)
+        writer.assemble(out, list(groups), files)
     return model
 
 
@@ -106,20 +118,19 @@ def _grouped(reader: ChunkedReader) -> list[list[TensorInfo]]:
     return groups
 
 
-def _shard(
+def _write_shard(
+    path: Path,
     reader: ChunkedReader,
-    folder: Path,
-    files: Mapping[str, bytes],
-    number: int,
     infos: list[TensorInfo],
-) -> Path:
-    if resumable.is_written(path := folder / f"{number}.safetensors"):
+    files: Mapping[str, bytes],
+    keep_types: bool,
+) -> None:
+    if resumable.is_written(path):
         for info in infos:
             reader.report(info)
     else:
-        tensors = map(_as_saved, reader.each(infos))
+        tensors = reader.each(infos) if keep_types else map(_as_saved, reader.each(infos))
         resumable.write(path, zip((info.name for info in infos), tensors, strict=True), files)
-    return path
 
 
 def _as_saved(tensor: Tensor) -> Tensor:

@@ -98,4 +98,5 @@ def load_model(
         )
         params = read(model, tensors, schemes, settings.dtype, progress)
         decoder = (Decoder if split is None else MeshDecoder)(model, settings)
-        return LanguageModel(decoder, params, checkpoint.files(), offloading)
+        files = checkpoint.listed_files() | checkpoint.files()
+        return LanguageModel(decoder, params, files, offloading)

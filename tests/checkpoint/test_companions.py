@@ -5,7 +5,9 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+import jquant
 from jquant.checkpoint import hub
 from jquant.checkpoint.verify import verify
 from jquant.utils import limits
@@ -68,13 +70,30 @@ def test_convert_quantizes_a_known_architecture_without_torch(source, tmp_path, 
     assert weights[0] == weights[1]
 
 
+def test_a_model_that_is_saved_in_its_own_place_keeps_them(source, tmp_path, run):
+    out = tmp_path / "out"
+    assert run("quantize", source, out, "--quant", QUICK)[0] == 0
+    jquant.load_model(out).save(out)
+    check(out)
+
+
+def test_convert_keeps_the_types_and_does_without_a_value_head(tmp_path, run):
+    sizes = dict(num_hidden_layers=1, intermediate_size=64, num_key_value_heads=4)
+    model = save_tiny(source := tmp_path / "float", **sizes).bfloat16()
+    for extra in {}, {"v_head.summary.weight": torch.ones(1, 64).bfloat16()}:
+        model.save_pretrained(source, state_dict=model.state_dict() | extra)
+        code, _, message = run("convert", source, tmp_path / "out", "--quant", QUICK)
+        assert (code, "v_head" in message) == (0, bool(extra))
+        assert {w.dtype.name for w in jquant.load(tmp_path / "out").values()} == {"bfloat16"}
+
+
 def test_what_is_left_is_named(tmp_path, monkeypatch):
     left = ["checkpoint-500/config.json", "checkpoint-500/model.safetensors", "optimizer.pt"]
-    left += ["adapter_model.safetensors"]
+    left += ["adapter_config.json", "adapter_model.safetensors"]
     fill(tmp_path, {"README.md": b"card", "data.jsonl": bytes(20_000)} | dict.fromkeys(left, b""))
     (tmp_path / "self").symlink_to(".")
     monkeypatch.setattr(limits, "FILE_BYTES", 20_000)
-    names = r"adapter_model\.safetensors, checkpoint-500/, data\.jsonl, optimizer\.pt\."
+    names = "adapter_config.json, adapter_model.safetensors, checkpoint-500/, data.jsonl, optim"
     with pytest.warns(UserWarning, match=f"Not copied from the source: {names}"):
         assert hub.other_files(tmp_path) == {"README.md": b"card"}
 

@@ -58,6 +58,15 @@ def test_a_users_file_in_the_way_stops_the_save(name, out, monkeypatch):
     assert contents(out) == before
 
 
+def test_the_files_that_the_first_flax_conversion_added_are_replaced(out):
+    write_checkpoint(out, TENSORS)
+    (out / "torch_config.json").write_text("old")
+    with pytest.warns(UserWarning, match="is kept beside"):
+        write_checkpoint(out, TENSORS, files={"torch_config.json": b"new", "README.md": b"card"})
+    (out / "README.md").write_text("edited")
+    assert verify(out).files == ["config.json", "torch_config.json"]
+
+
 def test_an_equal_file_is_not_in_the_way(out):
     save_model(out)
     (out / "vocab.json").write_text("same")

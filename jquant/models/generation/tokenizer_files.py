@@ -66,7 +66,10 @@ _CLASSES = {
 }
 # By model type, the class where no file names one; and the class whatever a file names.
 _USUAL_CLASS = {"gpt2": "GPT2Tokenizer", "qwen3": "Qwen2Tokenizer"}
-_FORCED_CLASS = {"qwen2": "Qwen2Tokenizer", "mistral": "TokenizersBackend"}
+_FORCED_CLASS = {
+    "qwen2": "Qwen2Tokenizer",
+    **dict.fromkeys(["mistral", "ministral"], "TokenizersBackend"),
+}
 
 
 def has_tokenizer(files: Mapping[str, bytes]) -> bool:

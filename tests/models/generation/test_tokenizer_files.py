@@ -24,7 +24,10 @@ CLASSES = {
     "pieces": ["LlamaTokenizer", "LlamaTokenizerFast", "CodeLlamaTokenizer"],
     "bytes": ["GPT2Tokenizer", "Qwen2Tokenizer", "LlamaTokenizerFast"],
 }
-MODEL_TYPES = {"pieces": ["llama", "mistral"], "bytes": ["llama", "gpt2", "qwen2", "qwen3"]}
+MODEL_TYPES = {
+    "pieces": ["llama", "mistral", "ministral"],
+    "bytes": ["llama", "gpt2", "qwen2", "qwen3"],
+}
 TEMPLATE = "{{ bos_token }}<|a|> {{ messages[0].content }} {{ eos_token }}{{ tool_token }}\n"
 
 
@@ -137,7 +140,8 @@ def test_folders_and_their_gguf_files(kind, tmp_path):
         check_against(theirs, ours, rng)
         if kind == "bytes" and json.loads(files["tokenizer_config.json"]).get("add_prefix_space"):
             continue  # GGUF may have no name for it.
-        model_type = json.loads(files["config.json"])["model_type"].replace("mistral", "llama")
+        model_type = json.loads(files["config.json"])["model_type"]
+        model_type = "llama" if model_type in MODEL_TYPES["pieces"] else model_type
         config = {"config.json": json.dumps({"model_type": model_type}).encode()}
         exported = Tokenizer(to_files(to_metadata(files, len(theirs) + 2)) | config)
         check_against(theirs, exported, rng)
