@@ -36,7 +36,9 @@ def prepared_gather(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) -
     def product(x: jax.Array, plan: Plan) -> list[jax.Array]:
         return [gathered_matmul(x, without_inputs(q), index, plan)]
 
-    parts = {n: jnp.take(all_gather(part)[:, 0], index, axis=0) for n, part in _rows(q).items()}
+    # A row that names no member gets its NaN from the product. Here it would spoil a shared scale.
+    take = functools.partial(jnp.take, indices=index, axis=0, fill_value=0)
+    parts = {name: take(all_gather(part)[:, 0]) for name, part in _rows(q).items()}
     return _apply(product, x, [q], parts, tuple(range(x.ndim - 1)), plan)[0]
 
 

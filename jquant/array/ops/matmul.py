@@ -58,8 +58,13 @@ def matmul(
         return matmul_each(x, [q], implementation=implementation, precision=precision)[0]
     check_not_forked()
     x = jnp.asarray(x)
-    plan, index = _plan(x, q, implementation, precision), jnp.asarray(index)
+    plan, index = plan_for(x, q, implementation, precision), jnp.asarray(index)
     check_index(x, q, index)
+    return indexed_matmul(x, q, index, plan)
+
+
+def indexed_matmul(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) -> jax.Array:
+    """`matmul` with an index, once its arguments are checked."""
     y = (prepared_gather if _prepares(q) else gathered_matmul)(x, adapters.frozen(q), index, plan)
     return adapters.add_product(y, x, q, index)
 
@@ -70,7 +75,7 @@ def matmul_each(
     """`matmul` of one x with each weight; in a single kernel, where the weights allow."""
     check_not_forked()
     x = jnp.asarray(x)
-    plans = [_plan(x, q, implementation, precision) for q in weights]
+    plans = [plan_for(x, q, implementation, precision) for q in weights]
     if len(set(plans)) == 1 and all(_shares_inputs(q, weights[0]) for q in weights):
         return _product(x, tuple(weights), plans[0])
     jnp.broadcast_shapes(x.shape[:-2], *(q.shape[:-2] for q in weights))
@@ -99,7 +104,7 @@ def _shares_inputs(q: QuantArray, first: QuantArray) -> bool:
     return alike and q.ndim == 2 and q.order is None and not input_parts(q)
 
 
-def _plan(x: jax.Array, q: QuantArray, implementation: str, precision: Precision) -> Plan:
+def plan_for(x: jax.Array, q: QuantArray, implementation: str, precision: Precision) -> Plan:
     check(q)
     check_options(implementation, precision)
     if x.ndim == 0 or x.shape[-1] != q.shape[-2]:

@@ -28,12 +28,14 @@ class Plan(NamedTuple):
         backends: The fused back ends to offer.
         fall_back: Whether XLA serves the platforms that they do not.
         fast: Whether they may round the activations.
+        most_members: At most how many different members of a stack an index names, if known.
     """
 
     dtype: jnp.dtype
     backends: tuple[str, ...]
     fall_back: bool
     fast: bool
+    most_members: int | None = None
 
     def for_shards(self, weights: Weights) -> "Plan":
         """A shard may have smaller groups than its weight, which a kernel may not take."""
