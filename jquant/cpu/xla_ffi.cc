@@ -50,8 +50,13 @@ std::vector<jq_product> products_of(Specs specs, ffi::RemainingArgs parts,
 ffi::Error matmul(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs parts, ffi::RemainingRets results,
                   Specs specs, bool fast) {
   auto products = products_of(specs, parts, results);
-  auto shape = x.dimensions();
-  return status(jq_matmul(view(x), shape[0], shape[1], products.data(), products.size(), fast));
+  if (products.empty()) return status("there is no weight");
+  // The results [*stack, rows, outputs] give the stack, as x may have one matrix for all of it.
+  auto shape = (*results.get<ffi::AnyBuffer>(0))->dimensions();
+  int64_t stack = 1;
+  for (size_t axis = 0; axis + 2 < shape.size(); ++axis) stack *= shape[axis];
+  const int64_t rows = x.dimensions()[1];
+  return status(jq_matmul(view(x), stack, rows, products.data(), products.size(), fast));
 }
 
 ffi::Error gathered_matmul(ffi::BufferR2<ffi::F32> x, ffi::BufferR1<ffi::S32> members,

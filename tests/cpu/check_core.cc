@@ -148,6 +148,26 @@ void check_product(int seed) {
   }
   expect(ran && is_close(y, want), "gathered product", seed);
 
+  // As a stack of two equal members, which take turns by rows, then by halves, then share x.
+  const auto twice = [](auto items) {
+    const auto copy = items;
+    return items.insert(items.end(), copy.begin(), copy.end()), items;
+  };
+  const auto both_words = twice(words);
+  std::vector<char> both_grids[JQ_GRIDS];
+  jq_product pair = {&spec, buffer(both_words), {}, y.data(), buffer(y).bytes};
+  for (int i = 0; i < JQ_GRIDS; ++i) pair.grids[i] = buffer(both_grids[i] = twice(grids[i].bytes));
+  for (int64_t run : {int64_t(1), (rows + 1) / 2}) {
+    for (int row = 0; row < rows; ++row) members[row] = row / run % 2;
+    y.assign(y.size(), NAN);
+    const char* error = jq_gathered_matmul(buffer(x), members.data(), rows, 2, &pair, seed / 2 % 2);
+    expect(!error && is_close(y, want), "grouped product", seed);
+  }
+  std::vector<float> both_y(2 * y.size(), NAN);
+  pair.y = both_y.data(), pair.y_bytes *= 2;
+  const char* error = jq_matmul(buffer(x), 2, rows, &pair, 1, seed / 2 % 2);
+  expect(!error && is_close(both_y, twice(want)), "product with a shared x", seed);
+
   product.codes.bytes -= 4;
   expect(jq_matmul(buffer(x), 1, rows, &product, 1, 0), "refusal of short codes", seed);
 }

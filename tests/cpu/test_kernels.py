@@ -156,6 +156,25 @@ def test_results_do_not_depend_on_threads(precision):
         np.testing.assert_array_equal(got, want)
 
 
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("sizes", [[1, 1, 0, 1], [1, 200, 3, 65]])
+def test_groups_are_shared_out_among_any_number_of_threads(sizes, precision):
+    (q, w), x = random_weight("int4", 4, 256, 330), normal(sum(sizes), 256)
+    index = np.arange(4).repeat(sizes)
+    shuffled = np.random.default_rng(0).permutation(len(x))
+    ys = []
+    try:
+        for threads, order in (1, np.arange(len(x))), (2, shuffled), (7, np.arange(len(x))):
+            library.core().jq_use_threads(threads)
+            y = jquant.matmul(x[order], q, index=index[order], precision=precision)
+            ys.append(np.asarray(y)[np.argsort(order)])
+    finally:
+        library.core().jq_use_threads(system.thread_count())
+    for member in np.flatnonzero(sizes):
+        assert is_product(ys[0][index == member], x[index == member], q, w[member], precision)
+    np.testing.assert_array_equal(ys[1:], [ys[0]] * 2)
+
+
 def test_an_idle_process_uses_no_cpu():
     q, _ = random_weight("int4", 512, 1000)
     jquant.matmul(normal(1, 512), q).block_until_ready()

@@ -1,29 +1,63 @@
-// jq_gathered_matmul: rows that name the same member of a stack share one product.
+// jq_gathered_matmul: rows that name the same member of a stack share one pass over it.
 #include <algorithm>
 #include <cmath>
+#include <memory>
 #include <new>
-#include <numeric>
 #include <vector>
 
 #include "checks.h"
-#include "jquant.h"
+#include "matmul.h"
 
 namespace jquant {
 namespace {
 
-jq_buffer slice(jq_buffer buffer, int64_t index, int64_t count) {
-  const int64_t bytes = buffer.bytes / count;
-  return {static_cast<const char*>(buffer.data) + index * bytes, bytes};
+// The runs of rows that name one member, in the order of the members.
+std::vector<Group> runs_of(const int32_t* members, int64_t rows) {
+  std::vector<Group> runs;
+  for (int64_t row = 0; row < rows; ++row) {
+    if (runs.empty() || runs.back().member != members[row]) {
+      runs.push_back({members[row], {row, row}});
+    }
+    ++runs.back().rows.end;
+  }
+  std::stable_sort(runs.begin(), runs.end(), [](auto a, auto b) { return a.member < b.member; });
+  return runs;
 }
 
-const char* multiply(const float* x, int64_t rows, jq_product product, int64_t member,
-                     int64_t stack, float* y, int fast) {
-  const jq_spec& spec = *product.spec;
-  if (!within(member, 0, stack - 1)) return std::fill_n(y, rows * spec.outputs, NAN), nullptr;
-  product.codes = slice(product.codes, member, stack);
-  for (jq_buffer& grid : product.grids) grid = slice(grid, member, stack);
-  product.y = y, product.y_bytes = rows * spec.outputs * 4;
-  return jq_matmul({x, rows * spec.inputs * 4}, 1, rows, &product, 1, fast);
+// One member is likely a layer of a scanned stack, which the next step reads again. Several are
+// likely experts, which change with each token, so the forecast learns only the call's place.
+Reads foreseen(const jq_product& product, const std::vector<Group>& runs) {
+  const int64_t first = runs.front().member;
+  return reads_of(&product, 1, first == runs.back().member ? Range{first, first + 1} : Range{0, 0});
+}
+
+// Multiplies a copy of x in which each member's rows lie together, and puts the results back.
+void multiply_scattered(const float* x, const jq_product& product, const std::vector<Group>& runs,
+                        bool fast) {
+  const int64_t inputs = product.spec->inputs, outputs = product.spec->outputs;
+  std::vector<Group> groups;
+  int64_t rows = 0;
+  for (const Group& run : runs) {
+    if (groups.empty() || groups.back().member != run.member) {
+      groups.push_back({run.member, {rows, rows}});
+    }
+    groups.back().rows.end = rows += run.rows.end - run.rows.begin;
+  }
+  const std::unique_ptr<float[]> sorted_x(new float[rows * inputs]);
+  const std::unique_ptr<float[]> sorted_y(new float[rows * outputs]);
+  float* to = sorted_x.get();
+  for (const Group& run : runs) {
+    to = std::copy(x + run.rows.begin * inputs, x + run.rows.end * inputs, to);
+  }
+  jq_product sorted = product;
+  sorted.y = sorted_y.get();
+  multiply_groups(sorted_x.get(), sorted, groups, fast, foreseen(product, runs));
+  const float* from = sorted_y.get();
+  for (const Group& run : runs) {
+    const int64_t count = (run.rows.end - run.rows.begin) * outputs;
+    std::copy_n(from, count, product.y + run.rows.begin * outputs);
+    from += count;
+  }
 }
 
 }  // namespace
@@ -32,31 +66,24 @@ const char* multiply(const float* x, int64_t rows, jq_product product, int64_t m
 const char* jq_gathered_matmul(jq_buffer x, const int32_t* members, int64_t rows, int64_t stack,
                                const jq_product* product, int fast) try {
   using namespace jquant;
-  const int64_t inputs = product->spec->inputs, outputs = product->spec->outputs;
-  if (!is_size(rows) || !is_size(stack) || !is_size(inputs) || !is_size(outputs) ||
-      !holds(x.bytes, {rows, inputs, 4}) || !holds(product->y_bytes, {rows, outputs, 4})) {
-    return "x or y has the wrong size";
+  if (!is_size(rows) || !is_size(stack)) return "a size is out of range";
+  if (const char* error = check(x, rows, rows, stack, *product)) return error;
+  const int64_t outputs = product->spec->outputs;
+  std::vector<Group> runs;
+  bool scattered = false;
+  for (const Group& run : runs_of(members, rows)) {
+    if (within(run.member, 0, stack - 1)) {
+      scattered |= !runs.empty() && runs.back().member == run.member;
+      runs.push_back(run);
+    } else {
+      std::fill(product->y + run.rows.begin * outputs, product->y + run.rows.end * outputs, NAN);
+    }
   }
   const float* values = static_cast<const float*>(x.data);
-  if (std::count(members, members + rows, *members) == rows) {
-    return multiply(values, rows, *product, *members, stack, product->y, fast);
-  }
-  std::vector<int64_t> order(rows);
-  std::iota(order.begin(), order.end(), 0);
-  std::sort(order.begin(), order.end(), [&](auto a, auto b) { return members[a] < members[b]; });
-  std::vector<float> from, to;
-  for (int64_t begin = 0, end = 0; begin < rows; begin = end) {
-    const int32_t member = members[order[begin]];
-    for (from.clear(); end < rows && members[order[end]] == member; ++end) {
-      from.insert(from.end(), values + order[end] * inputs, values + (order[end] + 1) * inputs);
-    }
-    to.resize((end - begin) * outputs);
-    const char* error =
-        multiply(from.data(), end - begin, *product, member, stack, to.data(), fast);
-    if (error) return error;
-    for (int64_t i = begin; i < end; ++i) {
-      std::copy_n(&to[(i - begin) * outputs], outputs, product->y + order[i] * outputs);
-    }
+  if (scattered) {
+    multiply_scattered(values, *product, runs, fast);
+  } else if (!runs.empty()) {
+    multiply_groups(values, *product, runs, fast, foreseen(*product, runs));
   }
   return nullptr;
 } catch (const std::bad_alloc&) {

@@ -13,7 +13,8 @@
 extern "C" {
 #endif
 
-/* Raise this, and its twin in library.py, with any change to this file or to the FFI calls. */
+/* Raise this, and its twin in library.py, with any change to this file or to the FFI calls
+ * after which an older call would mean something else. Exports that make such calls are refused. */
 enum { JQ_ABI = 2 };
 
 enum { JQ_F32, JQ_BF16, JQ_F16, JQ_E4M3, JQ_E8M0, JQ_I8, JQ_U8, JQ_DTYPES };
@@ -50,13 +51,15 @@ typedef struct {
   int64_t y_bytes;
 } jq_product;
 
-/* Multiplies float32 x [stack, rows, inputs] by each of `count` stacks of weights. With `fast`, x
- * may be rounded to int8 in blocks of 32. Blocks of whole numbers within 127 keep their values. */
+/* Multiplies float32 x [stack, rows, inputs] by each of `count` stacks of weights. An x of just
+ * [rows, inputs] serves every member. With `fast`, x may be rounded to int8 in blocks of 32. Blocks
+ * of whole numbers within 127 keep their values. */
 JQ_EXPORT const char* jq_matmul(jq_buffer x, int64_t stack, int64_t rows,
                                 const jq_product* products, int64_t count, int fast);
 
 /* Multiplies each row of x [rows, inputs] by the member of the stack that it names, into y [rows,
- * outputs]. A member out of range gives NaN. */
+ * outputs]. A member out of range gives NaN. Rows are copied only if a member's are not adjacent.
+ */
 JQ_EXPORT const char* jq_gathered_matmul(jq_buffer x, const int32_t* members, int64_t rows,
                                          int64_t stack, const jq_product* product, int fast);
 

@@ -1,4 +1,6 @@
 // Checks a call of jq_matmul, and cuts it into tiles for the threads.
+#include "matmul.h"
+
 #include <algorithm>
 #include <cstring>
 #include <memory>
@@ -7,7 +9,6 @@
 #include <vector>
 
 #include "checks.h"
-#include "kernels.h"
 #include "pool.h"
 
 namespace jquant {
@@ -50,23 +51,6 @@ const char* check_grid(const jq_spec& spec, const jq_grid& grid, jq_buffer buffe
   return nullptr;
 }
 
-const char* check(jq_buffer x, int64_t stack, int64_t rows, const jq_product& product) {
-  const jq_spec& spec = *product.spec;
-  if (!is_size(stack) || !is_size(rows) || !is_size(spec.inputs) || !is_size(spec.outputs)) {
-    return "a size is out of range";
-  }
-  if (!is_known_format(spec)) return "there is no kernel for this format";
-  if (!holds(x.bytes, {stack, rows, spec.inputs, 4})) return "x has the wrong size";
-  if (!holds(product.y_bytes, {stack, rows, spec.outputs, 4})) return "y has the wrong size";
-  if (!holds(product.codes.bytes, {stack, code_words(spec), 4}))
-    return "the codes have the wrong size";
-  if (spec.grids[JQ_SCALE].inputs == 0) return "the scale is missing";
-  for (int i = 0; i < JQ_GRIDS; ++i) {
-    if (const char* error = check_grid(spec, spec.grids[i], product.grids[i], stack)) return error;
-  }
-  return nullptr;
-}
-
 Weight member(const jq_product& product, int64_t index) {
   const jq_spec& spec = *product.spec;
   const auto* codes = static_cast<const uint32_t*>(product.codes.data);
@@ -86,7 +70,22 @@ bool takes_rounded(const jq_spec& spec, bool fast) {
   return fast && active_kernels().round_rows && spec.kind != JQ_FLOAT;
 }
 
-int64_t tallest_tile(const Activations& x) { return x.rounded ? kRoundedRows : kExactRows; }
+int64_t tallest_tile(bool rounded) { return rounded ? kRoundedRows : kExactRows; }
+
+// The height of the fewest bands of rows that fit a tile.
+int64_t band_height(int64_t rows, bool rounded) {
+  return round_up(ceil_div(rows, ceil_div(rows, tallest_tile(rounded))), kRowStep);
+}
+
+// How many tasks to cut `work` into, which is spread over `matrices` and `steps` of outputs. Wide
+// shares read memory best. Long jobs get more, in case a thread is held up, and so do jobs of many
+// matrices, whose shares are no narrower for it.
+int64_t share_count(int64_t work, int64_t matrices, int64_t steps) {
+  const int64_t threads = thread_count();
+  const int64_t each = std::max(std::clamp<int64_t>(work / threads >> 23, 1, 4),
+                                std::min<int64_t>(matrices / threads, 8));
+  return std::clamp<int64_t>(work / kLeastWork, 1, std::min(threads * each, steps));
+}
 
 // Whether activations rounded for one weight serve the other.
 bool round_alike(const Weight& a, const Weight& b) {
@@ -118,25 +117,23 @@ class Job {
 
   // A task is a share of all the parts' outputs, for a band of rows. Every output is summed in
   // the same order however the work is cut, so results do not depend on the number of threads.
-  void run() const {
-    const int64_t rows = exact_.rows, threads = thread_count();
-    const int64_t most_rows = tallest_tile(parts_[0].x);
-    const int64_t bands = ceil_div(rows, most_rows),
-                  band = round_up(ceil_div(rows, bands), kRowStep);
+  void run(const Reads& reads) const {
+    const int64_t rows = exact_.rows, band = band_height(rows, parts_[0].x.rounded);
     const int64_t work = steps_ * kTileStep * exact_.stride * std::min(rows, band);
-    // Wide shares read memory best. Long jobs get more, in case a thread is held up.
-    const int64_t wanted = threads * std::clamp<int64_t>(work / threads >> 23, 1, 4);
-    const int64_t shares = std::clamp<int64_t>(work / kLeastWork, 1, std::min(wanted, steps_));
+    const int64_t shares = share_count(work, parts_.size(), steps_);
     parallel_for(
-        bands * shares,
+        ceil_div(rows, band) * shares,
         [&](int64_t task) {
           const int64_t share = task % shares, first = task / shares * band;
-          for (const Part& part : parts_) {
-            run_part(part, {first, std::min(first + band, rows)},
-                     {steps_ * share / shares, steps_ * (share + 1) / shares});
-          }
+          run_share({first, std::min(first + band, rows)},
+                    {steps_ * share / shares, steps_ * (share + 1) / shares});
         },
-        reads());
+        reads);
+  }
+
+  // Computes, on this thread, some steps of the parts' outputs, which are counted end to end.
+  void run_share(Range rows, Range steps) const {
+    for (const Part& part : parts_) run_part(part, rows, steps);
   }
 
  private:
@@ -147,25 +144,12 @@ class Job {
     int64_t first_step;
   };
 
-  Reads reads() const {
-    Reads reads;
-    for (const Part& part : parts_) {
-      const jq_spec& spec = *part.weight.spec;
-      reads.add({part.weight.codes, code_words(spec) * 4});
-      for (int i = 0; i < JQ_GRIDS; ++i) {
-        if (part.weight.grids[i])
-          reads.add({part.weight.grids[i], grid_bytes(spec, spec.grids[i])});
-      }
-    }
-    return reads;
-  }
-
   void run_part(const Part& part, Range rows, Range steps) const {
     const int64_t begin = std::max<int64_t>(steps.begin - part.first_step, 0) * kTileStep;
     const int64_t end =
         std::min((steps.end - part.first_step) * kTileStep, part.weight.spec->outputs);
     if (begin >= end) return;
-    const int64_t most_rows = tallest_tile(part.x);
+    const int64_t most_rows = tallest_tile(part.x.rounded);
     for (int64_t row = rows.begin; row < rows.end; row += most_rows) {
       const Range band = {row, std::min(row + most_rows, rows.end)};
       const int64_t tiles = ceil_div(end - begin, widest_tile(part.x, band));
@@ -212,26 +196,125 @@ int64_t rows_at_once(int64_t rows, const jq_spec& spec, bool fast) {
   return round_up(ceil_div(rows, round_up(ceil_div(rows, kRoundedRows), thread_count())), kRowStep);
 }
 
+// Some rows of x times consecutive members of each stack, whose results follow each other in y.
+void multiply_members(const float* x, Range rows, const jq_product* products, int64_t count,
+                      Range members, bool fast, const Reads& reads) {
+  const int64_t inputs = products[0].spec->inputs, height = rows.end - rows.begin;
+  for_each_range(height, rows_at_once(height, *products[0].spec, fast), [&](Range band) {
+    Job job(x + (rows.begin + band.begin) * inputs, band.end - band.begin, inputs, fast);
+    for (const jq_product* product = products; product < products + count; ++product) {
+      for (int64_t index = members.begin; index < members.end; ++index) {
+        const int64_t row = (index - members.begin) * height + rows.begin + band.begin;
+        job.add(member(*product, index), product->y + row * product->spec->outputs);
+      }
+    }
+    job.run(reads);
+  });
+}
+
+// Rows of a group that fit one tile. Laid end to end, the bands' steps cover a line of costs, and
+// each task takes an equal length of it.
+struct Band : Group {
+  int64_t start;
+
+  // Reading and decoding a weight takes about as long as four rows' products with it.
+  int64_t step_cost() const { return rows.end - rows.begin + 4; }
+
+  // How many of its steps start before this place on the line.
+  int64_t steps_before(int64_t place, int64_t steps) const {
+    return std::clamp<int64_t>(ceil_div(place - start, step_cost()), 0, steps);
+  }
+};
+
 }  // namespace
+
+const char* check(jq_buffer x, int64_t x_rows, int64_t y_rows, int64_t stack,
+                  const jq_product& product) {
+  const jq_spec& spec = *product.spec;
+  if (!is_size(spec.inputs) || !is_size(spec.outputs)) return "a size is out of range";
+  if (!is_known_format(spec)) return "there is no kernel for this format";
+  if (!holds(x.bytes, {x_rows, spec.inputs, 4})) return "x has the wrong size";
+  if (!holds(product.y_bytes, {y_rows, spec.outputs, 4})) return "y has the wrong size";
+  if (!holds(product.codes.bytes, {stack, code_words(spec), 4}))
+    return "the codes have the wrong size";
+  if (spec.grids[JQ_SCALE].inputs == 0) return "the scale is missing";
+  for (int i = 0; i < JQ_GRIDS; ++i) {
+    if (const char* error = check_grid(spec, spec.grids[i], product.grids[i], stack)) return error;
+  }
+  return nullptr;
+}
+
+Reads reads_of(const jq_product* products, int64_t count, Range members) {
+  Reads reads;
+  for (const jq_product* product = products; product < products + count; ++product) {
+    const jq_spec& spec = *product->spec;
+    const Weight first = member(*product, members.begin);
+    const int64_t length = members.end - members.begin;
+    reads.add({first.codes, length * code_words(spec) * 4});
+    for (int i = 0; i < JQ_GRIDS; ++i) {
+      if (first.grids[i]) reads.add({first.grids[i], length * grid_bytes(spec, spec.grids[i])});
+    }
+  }
+  return reads;
+}
+
+void multiply_groups(const float* x, const jq_product& product, const std::vector<Group>& groups,
+                     bool fast, const Reads& reads) {
+  if (groups.size() == 1) {
+    const auto [index, rows] = groups[0];
+    return multiply_members(x, rows, &product, 1, {index, index + 1}, fast, reads);
+  }
+  const jq_spec& spec = *product.spec;
+  const int64_t steps = ceil_div(spec.outputs, kTileStep);
+  std::vector<Band> bands;
+  int64_t cost = 0, all_rows = 0;
+  for (const auto [index, rows] : groups) {
+    const int64_t height = band_height(rows.end - rows.begin, takes_rounded(spec, fast));
+    for (int64_t row = rows.begin; row < rows.end; row += height) {
+      bands.push_back({{index, {row, std::min(row + height, rows.end)}}, cost});
+      cost += steps * bands.back().step_cost();
+    }
+    all_rows += rows.end - rows.begin;
+  }
+  const int64_t work = all_rows * spec.inputs * spec.outputs;
+  const int64_t shares = share_count(work, bands.size(), bands.size() * steps);
+  // Each task rounds the rows that it needs, so no thread waits for another until the end.
+  const auto run = [&](Range share) {
+    for (const Band& band : bands) {
+      const Range own = {band.steps_before(cost * share.begin / shares, steps),
+                         band.steps_before(cost * share.end / shares, steps)};
+      if (own.begin == own.end) continue;
+      const int64_t first = band.rows.begin, height = band.rows.end - first;
+      Job job(x + first * spec.inputs, height, spec.inputs, fast);
+      job.add(member(product, band.member), product.y + first * spec.outputs);
+      job.run_share({0, height}, own);
+    }
+  };
+  for_each_range(shares, 1, run, reads);
+}
+
 }  // namespace jquant
 
 const char* jq_matmul(jq_buffer x, int64_t stack, int64_t rows, const jq_product* products,
                       int64_t count, int fast) try {
+  using namespace jquant;
   if (count < 1) return "there is no weight";
+  if (!is_size(stack) || !is_size(rows)) return "a size is out of range";
+  const bool shared = holds(x.bytes, {rows, products[0].spec->inputs, 4});
   for (int64_t i = 0; i < count; ++i) {
-    if (const char* error = jquant::check(x, stack, rows, products[i])) return error;
+    const char* error = check(x, shared ? rows : stack * rows, stack * rows, stack, products[i]);
+    if (error) return error;
   }
-  const int64_t inputs = products[0].spec->inputs;
-  const int64_t step = jquant::rows_at_once(rows, *products[0].spec, fast);
-  for (int64_t index = 0; index < stack; ++index) {
-    jquant::for_each_range(rows, step, [&](jquant::Range band) {
-      const int64_t first = index * rows + band.begin, height = band.end - band.begin;
-      jquant::Job job(static_cast<const float*>(x.data) + first * inputs, height, inputs, fast);
-      for (const jq_product* product = products; product < products + count; ++product) {
-        job.add(jquant::member(*product, index), product->y + first * product->spec->outputs);
-      }
-      job.run();
-    });
+  const float* values = static_cast<const float*>(x.data);
+  if (shared) {
+    const Reads reads = reads_of(products, count, {0, stack});
+    multiply_members(values, {0, rows}, products, count, {0, stack}, fast, reads);
+    return nullptr;
+  }
+  std::vector<Group> groups;
+  for (int64_t i = 0; i < stack; ++i) groups.push_back({i, {i * rows, (i + 1) * rows}});
+  for (const jq_product* product = products; product < products + count; ++product) {
+    multiply_groups(values, *product, groups, fast, reads_of(product, 1, {0, stack}));
   }
   return nullptr;
 } catch (const std::bad_alloc&) {

@@ -27,15 +27,16 @@ void parallel_for(int64_t count, const Task& task, const Reads& reads = {}) {
 // Gives each thread whole ranges of up to `step` items. What a task allocates then never passes
 // between cores, and any parallel_for inside it runs in place.
 template <class Task>
-void for_each_range(int64_t count, int64_t step, const Task& task) {
+void for_each_range(int64_t count, int64_t step, const Task& task, const Reads& reads = {}) {
   std::atomic<bool> exhausted{false};
-  parallel_for(ceil_div(count, step), [&](int64_t i) {
+  const auto run = [&](int64_t i) {
     try {
       task(Range{i * step, smaller(i * step + step, count)});
     } catch (const std::bad_alloc&) {
       exhausted = true;
     }
-  });
+  };
+  parallel_for(ceil_div(count, step), run, reads);
   if (exhausted) throw std::bad_alloc();
 }
 
