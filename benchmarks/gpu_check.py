@@ -29,6 +29,7 @@ import jquant
 from benchmarks import gpu_jobs, gpu_models, gpu_rivals, random_models
 from benchmarks import gpu_timing as timing
 from jquant.array.ops.gpu import support
+from jquant.array.ops.grouped import grouped_matmul
 from jquant.array.ops.matmul import matmul_each
 from pallas_kernels import tiles
 from tests.gpu import cases, interpreter
@@ -76,7 +77,16 @@ def products(options: argparse.Namespace) -> Iterator[Check]:
         yield f"{name}, {rows} rows", run
 
 
-PARTS = {part.__name__: part for part in (model, decode, correctness, products)}
+def experts(options: argparse.Namespace) -> Iterator[Check]:
+    if options.interpret:
+        yield "tiny", functools.partial(_race_experts, (2, 128, 16), 2, 1)
+        return
+    for tokens in 16, 512:
+        run = functools.partial(_race_experts, (128, 2048, 768), 8 * tokens, timing.ROTATED_BYTES)
+        yield f"8 of 128 experts of 2048 x 768, {tokens} tokens", run
+
+
+PARTS = {part.__name__: part for part in (model, decode, correctness, products, experts)}
 
 
 def _every_code(name: str, dtype: Any, rows: int, reach: dict[str, int]) -> str:
@@ -106,6 +116,33 @@ def _race(layer: timing.Layer, rows: int, formats: Sequence[str], rotated_bytes:
             programs[format] = timing.Rotation(product, x, weights, rotated_bytes)
         timers = {name: program.start()[0] for name, program in programs.items()}
         timers |= gpu_rivals.in_torch(rows, layer, rotated_bytes)
+    return _timed(timers, rotated_bytes)
+
+
+def _race_experts(shape: tuple[int, int, int], rows: int, rotated_bytes: int) -> str:
+    count, inputs, outputs = shape
+    sizes = np.random.default_rng(0).multinomial(rows, np.full(count, 1 / count))
+    x, one = random_models.floats(rows, inputs), random_models.packed("int4", inputs, outputs)
+    contenders = {
+        "XLA bfloat16": (jax.lax.ragged_dot, random_models.floats(*shape)),
+        "int4": (
+            functools.partial(grouped_matmul, implementation="pallas"),
+            jax.tree.map(lambda part: np.stack([part] * count), one),
+        ),
+    }
+
+    def timer(product: Callable[..., jax.Array], weight: Any) -> timing.Timer:
+        def products(x: jax.Array, operands: Sequence[Any]) -> list[jax.Array]:
+            return [product(x, *operands)]
+
+        return timing.Rotation(products, x, [weight, sizes], rotated_bytes).start()[0]
+
+    with gpu_jobs.card(alone=False):
+        timers = {name: timer(*contender) for name, contender in contenders.items()}
+    return _timed(timers, rotated_bytes)
+
+
+def _timed(timers: dict[str, timing.Timer], rotated_bytes: int) -> str:
     with gpu_jobs.card(alone=True):
         times = timing.race(timers, rounds=5 if rotated_bytes > 1 else 1)
     dense = min(seconds for name, seconds in times.items() if "bfloat16" in name)

@@ -29,16 +29,20 @@ class Operands(NamedTuple):
         parts: For each weight, `codes`, uint32 [members, in / 32, out * bits] in panels of 16
             outputs, and the grids that `pallas_kernels.weights` names, each [members, in tiles,
             out tiles].
-        members: int32 [stack]; the member that each matrix of x multiplies. None pairs them in
-            order.
+        members: int32 [stack]; the member that each matrix of x multiplies. With -1, its blocks
+            read and write nothing. None pairs them in order.
     """
 
     x: Any
     parts: Mapping[str, Sequence[Any]]
     members: Any = None
 
-    def member(self, matrix: jax.Array) -> jax.Array:
-        return matrix if self.members is None else self.members[matrix]
+    def with_member(self, matrix: jax.Array, compute: Callable[[jax.Array], None]) -> None:
+        """Calls `compute` with the member that a matrix of x multiplies, if there is one."""
+        if self.members is None:
+            return compute(matrix)
+        member = self.members[matrix]
+        pl.when(member >= 0)(lambda: compute(member))
 
 
 class Columns(NamedTuple):

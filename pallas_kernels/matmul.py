@@ -99,13 +99,19 @@ class _Kernel:
     grid: tuple[int, int, int, int]
     steps: int
 
-    def quantized_matmul(self, operands: Operands, out: Ref, buffers: Any, *scratch: Ref) -> None:
+    def quantized_matmul(self, operands: Operands, *refs: Any) -> None:
+        block = block_index(self.grid)
+        operands.with_member(block[0], lambda member: self._block(block, member, operands, *refs))
+
+    def _block(
+        self, block: list[jax.Array], member: jax.Array, operands: Operands, out: Ref, *refs: Any
+    ) -> None:
         threads, tiles = self.threads, self.tiles
-        matrix, split, column, row = block_index(self.grid)
+        (matrix, split, column, row), (buffers, *scratch) = block, refs
         which, first = self.columns.locate(column)
         first += (4 * warpgroup_index() + (threads.position()[0] >> 5)) * (tiles.outputs // 4)
         source = Source(self.packing, operands.parts)
-        reader = Reader(threads, source, which, operands.member(matrix), first)
+        reader = Reader(threads, source, which, member, first)
         span = operands.x, matrix * self.grid[3] + row, split * self.steps, self.steps
         copier = (_Ring if self.card.has_copy_engine else _Copier)(*span, *scratch)
         inner = _wgmma if self.card.has_wgmma else _mma

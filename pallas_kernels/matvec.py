@@ -75,16 +75,20 @@ class _Kernel:
     columns: Columns
     grid: tuple[int, int]
 
-    def quantized_matvec(
-        self, operands: Operands, out: Ref, buffers: Buffers | None, partial: Ref, written: Ref
+    def quantized_matvec(self, operands: Operands, *refs: Any) -> None:
+        block = block_index(self.grid)
+        operands.with_member(block[0], lambda member: self._block(block, member, operands, *refs))
+
+    def _block(
+        self, block: list[jax.Array], member: jax.Array, operands: Operands, out: Ref, *refs: Any
     ) -> None:
         threads, strips, group = self.threads, self.strips, warpgroup_index()
-        matrix, column = block_index(self.grid)
+        (matrix, column), (buffers, partial, written) = block, refs
         thread, slot = threads.position()
         output = (thread >> 2 & 7) * threads.width + slot
         which, first = self.columns.locate(column)
         source = Source(self.packing, operands.parts)
-        reader = Reader(threads, source, which, operands.member(matrix), first)
+        reader = Reader(threads, source, which, member, first)
         sums = self._multiply(reader, operands.x.at[matrix], buffers)
         for number, values in enumerate(part for pair in sums for part in pair):
             partial[group, number] = values

@@ -9,6 +9,7 @@ import numpy as np
 import jquant
 from jquant.array import from_plain, parts, to_plain
 from jquant.array.ops.gpu import kernel
+from jquant.array.ops.grouped import grouped_matmul
 from jquant.array.ops.matmul import matmul_each
 from jquant.formats.scheme import grid_shape
 from pallas_kernels.tiles import Strips
@@ -125,6 +126,16 @@ def indexed_experts(card):
     return np.max(errors)
 
 
+def grouped_experts(card):
+    """A group of two tiles, an empty one, spare tiles, and rows past the last group."""
+    q, w = reference.random_weight("int4", 4, 160, 24)
+    x = jnp.asarray(reference.normal(60, 160), jnp.bfloat16)
+    sizes, members = np.array([35, 0, 20]), np.array([3, 0, 1])
+    y = grouped_matmul(x, q.astype(x.dtype), sizes, members, implementation="pallas")
+    want = np.einsum("rk,rkn->rn", np.float64(x)[:55], w[members.repeat(sizes)])
+    return np.inf if y[55:].any() else _worst(y[:55], want)
+
+
 def fast_float32(card):
     q, w = reference.random_weight("nf4", 96, 24)
     x = jnp.asarray(reference.normal(2, 96), jnp.float32)
@@ -154,5 +165,5 @@ def attention(card, heads=4, kv_heads=2, depth=128, slots=301, slot=299):
 # Each takes a card, and gives its worst error as `worst_weight` does.
 WHOLE = {
     check.__name__.replace("_", " "): check
-    for check in (joined_weights, indexed_experts, fast_float32, attention)
+    for check in (joined_weights, indexed_experts, grouped_experts, fast_float32, attention)
 }

@@ -105,6 +105,12 @@ def test_no_expert_is_copied(rows):
     assert program.temporary_bytes < q.nbytes / 8 / 2
 
 
+def test_a_grouped_product_is_one_launch():
+    program, q = variants.compile_experts("sm_90", "int4", 256)
+    assert not variants.faults("sm_90", program, q, 256)
+    assert " while(" not in program.hlo
+
+
 def test_offsets_are_64_bits_wide():
     """Each expert holds 2^30 words, so the second starts 2^32 bytes in."""
     x = jax.ShapeDtypeStruct((5, 1, 2**16), BF16)

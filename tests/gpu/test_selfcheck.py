@@ -40,6 +40,15 @@ def test_a_right_kernel_is_checked_once_and_used(checks):
     assert len(checks) == 1
 
 
+@pytest.mark.on_jax("newest")
+def test_a_kernel_that_takes_an_index_is_checked_with_one(checks):
+    def product(x, q):
+        return jquant.matmul(x, q, index=1)
+
+    assert KERNEL in lowered(product, X, weight("int8", (2, 256, 64)))
+    assert [variant.indexed for variant in checks] == [True]
+
+
 def test_a_kernel_with_one_wrong_value_is_not_used(checks, monkeypatch):
     table = decode._table
 

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 import jquant
+from jquant.array.ops.grouped import grouped_matmul
 from pallas_kernels import attention, norm
 from tests.gpu import cases, compiler, ownership
 
@@ -26,6 +27,14 @@ def compile_layer(target, name, dtype, rows):
     params = {"kernel": q, "bias": Shape((OUTPUTS,), dtype)}
     x = Shape((rows, INPUTS), dtype)
     return compiler.compile_for(target, layer.apply, {"params": params}, x), q
+
+
+def compile_experts(target, name, rows, experts=8):
+    q = cases.shaped(name, INPUTS, OUTPUTS, "bfloat16")
+    q = jax.tree.map(lambda part: Shape((experts, *part.shape), part.dtype), q)
+    product = functools.partial(grouped_matmul, implementation="pallas")
+    x, sizes = Shape((rows, INPUTS), q.dtype), Shape((experts,), np.int32)
+    return compiler.compile_for(target, product, x, q, sizes), q
 
 
 def faults(target, program, q, rows):
@@ -49,6 +58,12 @@ def faults(target, program, q, rows):
 def check_product(target, name, dtype, rows):
     program, q = compile_layer(target, name, dtype, rows)
     return program, faults(target, program, q, rows)
+
+
+def check_experts(target, name, rows):
+    """Their tiles are about an eighth as tall as all the rows."""
+    program, q = compile_experts(target, name, rows)
+    return program, faults(target, program, q, rows // 8)
 
 
 def check_attention(target, depth, dtype, cache_dtype):
@@ -80,6 +95,9 @@ def main():
     types = [*((dtype, dtype) for dtype in [*narrow, "float32"]), ("float32", "float16")]
     kernels = {
         check_product: list(itertools.product(cases.WEIGHTS, narrow, options.rows)),
+        check_experts: []
+        if options.sample
+        else list(itertools.product(cases.FORMATS, options.rows)),
         check_attention: [(depth, *pair) for depth in (64, 128) for pair in types],
         check_norm: list(itertools.product([128, 896, 1536, 8192], [*narrow, "float32"])),
     }

@@ -9,6 +9,8 @@ import pytest
 
 import jquant
 from jquant.array import to_plain
+from jquant.array.ops.grouped import grouped_matmul
+from tests.array.ops.test_grouped import expected as by_groups
 from tests.carried_reference import carrying
 from tests.reference import VARIANTS, normal, random_weight, relative_error
 from tests.sharding.helpers import AUTO, EXPLICIT, collectives, mesh, run, share
@@ -93,6 +95,27 @@ def test_experts_stay_on_their_devices():
     assert relative_error(y, np.einsum("ri,rio->ro", x, w[index])) < 2e-6
     assert collectives(compiled) == ONE_SUM
     check_product(x, experts, w, {})
+
+
+@pytest.mark.parametrize(
+    ("spec", "kind", "expected"),
+    [(ROWS, EXPLICIT, ONE_SUM), (COLUMNS, AUTO, ONE_SUM), (jax.P(None, None, "model"), AUTO, {})],
+)
+def test_a_grouped_product_moves_no_weight(spec, kind, expected):
+    (q, w), x, sizes = random_weight("int4", 4, 128, 64), normal(12, 128), np.array([3, 0, 7, 1])
+    experts = jquant.shard(q, on(spec, kind))
+    y, compiled = run(grouped_matmul, x, experts, sizes)
+    assert relative_error(y, by_groups(x, w, sizes)) < 2e-6
+    assert collectives(compiled) == expected
+
+
+def test_each_device_has_groups_of_its_own_inside_shard_map():
+    (q, w), x = random_weight("int4", 4, 64, 16), normal(12, 64)
+    sizes, specs = np.array([1, 5, 4, 2]), dict(in_specs=jax.P("model"), out_specs=ROWS)
+    product = jax.shard_map(grouped_matmul, mesh=mesh(AUTO, model=2), **specs)
+    y, pull_back = jax.jit(lambda x: jax.vjp(lambda x: product(x, q, sizes), x))(x)
+    assert relative_error(y, by_groups(x, w, sizes)) < 2e-6
+    assert relative_error(pull_back(y)[0], by_groups(np.asarray(y), w.mT, sizes)) < 2e-6
 
 
 def test_vmap_and_grad():

@@ -27,7 +27,7 @@ class Backend(NamedTuple):
         unsupported_reason: (weight, activations' type, fast) to why it cannot serve them, or None.
         matmul: (x [*stack, rows, in], weights [*stack, in, out], fast, whether XLA may stand in)
             to each product, in x's type. No weight is transposed or has an `order`, and there is
-            at least one row.
+            at least one row. An x of just [rows, in] multiplies every member.
         unavailable: Why it can serve no weight at all, or None.
     """
 
@@ -40,17 +40,22 @@ class Backend(NamedTuple):
 def _cpu_matmul(x: jax.Array, weights: Weights, fast: bool, _: bool) -> list[jax.Array]:
     if not auto_axes.has_auto_axes(x, weights[0]):
         return cpu.matmul(x, weights, fast)
+    x = for_each_member(x, weights[0])
     return [auto_axes.product(lambda x, q: cpu.matmul(x, (q,), fast)[0], x, q) for q in weights]
+
+
+def _gpu_matmul(x: jax.Array, weights: Weights, _: bool, fall_back: bool) -> list[jax.Array]:
+    return binding.matmul(for_each_member(x, weights[0]), weights, fall_back)
+
+
+def for_each_member(x: jax.Array, q: QuantArray) -> jax.Array:
+    """x as [*stack, rows, in], if it has one matrix for the whole stack."""
+    return jnp.broadcast_to(x, (*q.shape[:-2], *x.shape[-2:]))
 
 
 BACKENDS = {
     "cpu": Backend("cpu", lambda q, dtype, _: cpu.unsupported_reason(q, dtype), _cpu_matmul),
-    "pallas": Backend(
-        "cuda",
-        support.unsupported_reason,
-        lambda x, weights, _, fall_back: binding.matmul(x, weights, fall_back),
-        support.unavailable,
-    ),
+    "pallas": Backend("cuda", support.unsupported_reason, _gpu_matmul, support.unavailable),
 }
 IMPLEMENTATIONS = ("auto", "xla", *BACKENDS)
 

@@ -19,11 +19,14 @@ def unsupported_reason(q: QuantArray, dtype: jnp.dtype) -> str | None:
 
 
 def matmul(x: jax.Array, weights: Sequence[QuantArray], fast: bool) -> list[jax.Array]:
-    """The product of x [*stack, rows, in] with each weight [*stack, in, out], in one call."""
-    *stack, rows, inputs = x.shape
+    """The product of x [*stack, rows, in] with each weight [*stack, in, out], in one call.
+
+    An x of just [rows, in] serves every member, and is not copied.
+    """
+    stack, (*matrices, rows, inputs) = weights[0].shape[:-2], x.shape
     shapes = [jax.ShapeDtypeStruct((*stack, rows, q.shape[-1]), jnp.float32) for q in weights]
     products = _call("matmul", shapes)(
-        x.astype(jnp.float32).reshape(math.prod(stack), rows, inputs),
+        x.astype(jnp.float32).reshape(math.prod(matrices), rows, inputs),
         *(part for q in weights for part in _operands(q)),
         specs=np.concatenate([_spec(q) for q in weights]),
         fast=fast,
@@ -33,7 +36,7 @@ def matmul(x: jax.Array, weights: Sequence[QuantArray], fast: bool) -> list[jax.
 
 def gathered_matmul(x: jax.Array, q: QuantArray, members: jax.Array, fast: bool) -> jax.Array:
     """Each row of x [rows, in] times the member of q [stack, in, out] that it names."""
-    result = jax.ShapeDtypeStruct((len(x), q.shape[-1]), jnp.float32)
+    result = jax.ShapeDtypeStruct((x.shape[0], q.shape[-1]), jnp.float32)
     options = dict(specs=_spec(q), stack=np.int64(q.shape[0]), fast=fast)
     call = _call("gathered_matmul", result)
     return call(x.astype(jnp.float32), members, *_operands(q), **options).astype(x.dtype)

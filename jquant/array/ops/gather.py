@@ -11,11 +11,16 @@ from jax import lax
 
 from jquant.array.ops import cpu
 from jquant.array.ops.decode import resolve_indices
-from jquant.array.ops.gpu import binding
+from jquant.array.ops.definition import map_members
+from jquant.array.ops.gpu import binding, support
 from jquant.array.ops.rules import Plan, differentiable, planned_matmul
 from jquant.array.quant_array import QuantArray
 from jquant.array.sharding import ops as over_mesh
 from jquant.array.sharding.placement import is_sharded
+
+# Rows in a tile: at most what one block of the GPU's kernel takes, and a guess where an export
+# leaves the number of rows open.
+_GPU_HEIGHT, _SYMBOLIC_HEIGHT = 128, 16
 
 
 def check_index(x: jax.Array, q: QuantArray, index: jax.Array) -> None:
@@ -46,43 +51,64 @@ def _gathered_matmul(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) 
     flat = x.astype(plan.dtype).reshape(-1, x.shape[-1])
     if index.ndim:
         index = jnp.broadcast_to(index, x.shape[:-1]).ravel()
-    product = functools.partial(_by_slices, plan=plan)
-    if plan.backends and x.size:
-        kernel = functools.partial(_kernel, plan=plan)
-        product = differentiable(_batchable(kernel, product), product)
+    product = definition = functools.partial(_by_slices, plan=plan)
+    if plan.backends and x.size != 0:
+        product = differentiable(_batchable(plan), definition)
     return product(flat, q, index).reshape(*x.shape[:-1], q.shape[-1])
 
 
 def _by_slices(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) -> jax.Array:
-    """The definition, which copies a packed member for each row, or for each member if fewer."""
-
-    def product(x: jax.Array, members: jax.Array) -> jax.Array:
-        return planned_matmul(x, (jax.tree.map(lambda part: part[members], q),), plan)[0]
-
-    return _by_members(product, x, q, index)
+    """The definition, which copies and multiplies one packed member at a time."""
+    product = functools.partial(planned_matmul, plan=plan._replace(most_members=None))
+    return _by_tiles(lambda x, at: map_members(product, x, (q,), at)[0], x, q, index, plan)
 
 
-def _by_members(
+def _by_tiles(
     product: Callable[[jax.Array, jax.Array], jax.Array],
     x: jax.Array,
     q: QuantArray,
     index: jax.Array,
+    plan: Plan,
+    tallest: int | None = None,
 ) -> jax.Array:
-    """`product` multiplies x [*stack, rows, in] by the members [*stack] that it is given."""
+    """Sorts the rows into tiles that each name one member, so that one product serves them all.
 
-    def add_member(member: jax.Array, y: jax.Array) -> jax.Array:
-        return jnp.where(index[:, None] == member, product(x, member), y)
-
+    `product` multiplies x [*tiles, rows, in] by members [*tiles], and may skip those that are -1.
+    """
+    rows, members = x.shape[0], q.shape[0]
+    if plan.most_members is not None and not support.is_symbolic((members, plan.most_members)):
+        members = min(members, max(plan.most_members, 1))
     if index.ndim == 0:
-        y = product(x, jnp.maximum(index, 0))
-    elif len(x) <= q.shape[0]:
-        # Few rows: each is a product of its own, [rows, 1, in] by [rows, in, out].
-        y = product(x[:, None], jnp.maximum(index, 0))[:, 0]
+        y = product(x, index)
+    elif support.is_symbolic((rows, members)):
+        y = _in_tiles(product, x, index, members, _SYMBOLIC_HEIGHT)
+    elif rows <= members:
+        # Each row is a tile. One that names no member must not reach the weight's gradient.
+        y = product(jnp.where(index[:, None] >= 0, x, 0)[:, None], index)[:, 0]
     else:
-        # Inside `shard_map`, the zeros must vary over the same axes as the products do.
-        blank = jnp.zeros_like(add_member(jnp.int32(0), jnp.zeros((), x.dtype)))
-        y = lax.fori_loop(0, q.shape[0], add_member, blank)
+        height = 1 << ((rows - 1) // members).bit_length()  # Holds a member's even share.
+        y = _in_tiles(product, x, index, members, min(height, tallest or height))
     return jnp.where(index[..., None] >= 0, y, jnp.nan)
+
+
+def _in_tiles(
+    product: Callable[[jax.Array, jax.Array], jax.Array],
+    x: jax.Array,
+    index: jax.Array,
+    members: int,
+    height: int,
+) -> jax.Array:
+    """Each member's last tile is padded, and the tiles that are left over name no member."""
+    rows = jnp.arange(x.shape[0], dtype=jnp.int32)
+    count = (x.shape[0] + members * (height - 1)) // height
+    named, order = lax.sort((index, rows), num_keys=1)
+    place = (rows - lax.cummax(jnp.where(named != jnp.roll(named, 1), rows, 0))) % height
+    tile = jnp.where(named < 0, count, jnp.cumsum((place == 0) & (named >= 0)) - 1)
+    sources = jnp.full((count, height), x.shape[0]).at[tile, place].set(order, mode="drop")
+    tiles = x.at[sources].get(mode="fill", fill_value=0)
+    y = product(tiles, jnp.full(count, -1, jnp.int32).at[tile].set(named, mode="drop"))
+    slots = jnp.zeros_like(tile).at[order].set(tile * height + place)
+    return y.reshape(-1, y.shape[-1]).at[slots].get(mode="fill", fill_value=0)
 
 
 def _kernel(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) -> jax.Array:
@@ -97,7 +123,7 @@ def _kernel(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) -> jax.Ar
 def _on_cpu(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) -> jax.Array:
     if q.order is not None:
         x = jnp.take_along_axis(x, jnp.atleast_2d(q.order[index]), axis=-1)
-    return cpu.gathered_matmul(x, q, jnp.broadcast_to(index, len(x)), plan.fast)
+    return cpu.gathered_matmul(x, q, jnp.broadcast_to(index, x.shape[0]), plan.fast)
 
 
 def _on_gpu(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) -> jax.Array:
@@ -107,20 +133,25 @@ def _on_gpu(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) -> jax.Ar
         stored = dataclasses.replace(q, order=None)
         return binding.matmul(x, (stored,), plan.fall_back, members.astype(jnp.int32))[0]
 
-    return _by_members(product, x, q, index)
+    return _by_tiles(product, x, q, index, plan, _GPU_HEIGHT)
 
 
-def _batchable(kernel: Any, definition: Any) -> Any:
+def _batchable(plan: Plan) -> Any:
     """Under `vmap`, mapped activations and indices become more rows."""
-    product = jax.custom_batching.custom_vmap(lambda x, q, index: kernel(x, q, index))
+    product = jax.custom_batching.custom_vmap(lambda x, q, index: _kernel(x, q, index, plan))
 
     @product.def_vmap
     def rule(size: int, mapped: list[Any], x: jax.Array, q: QuantArray, index: jax.Array) -> tuple:
         if size == 0 or any(jax.tree.leaves(mapped[1])):
             axes = jax.tree.map(lambda has_axis: 0 if has_axis else None, tuple(mapped))
-            return jax.vmap(definition, axes)(x, q, index), True
+            return jax.vmap(functools.partial(_by_slices, plan=plan), axes)(x, q, index), True
         x = jnp.broadcast_to(x, (size, *x.shape[-2:]))
         index = jnp.broadcast_to(index.reshape(size, -1) if mapped[2] else index, x.shape[:2])
-        return product(x.reshape(-1, x.shape[-1]), q, index.ravel()).reshape(*index.shape, -1), True
+        most = plan.most_members
+        most = most * size if most is not None and mapped[2] else most
+        y = _batchable(plan._replace(most_members=most))(
+            x.reshape(-1, x.shape[-1]), q, index.ravel()
+        )
+        return y.reshape(*index.shape, -1), True
 
     return product

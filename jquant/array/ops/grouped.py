@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jquant.array.ops.decode import resolve_indices
 from jquant.array.ops.matmul import Precision, indexed_matmul, plan_for
 from jquant.array.ops.rules import Plan
-from jquant.array.quant_array import QuantArray
+from jquant.array.quant_array import QuantArray, has_inputs
 from jquant.array.sharding.placement import all_gather
 from jquant.utils.forks import check_not_forked
 
@@ -60,6 +60,8 @@ def _grouped_matmul(
     # Rows past the last group name no member, so no weight is read for them.
     found = jnp.append(resolve_indices(all_gather(members), stack), -1)[groups]
     used = (groups < len(sizes))[:, None]
-    # What those rows hold must reach neither a dynamic scale nor a gradient.
-    y = indexed_matmul(jnp.where(used, x, 0), q, jnp.where(found < 0, stack, found), plan)
+    if has_inputs(q) or q.adapter is not None:
+        # What those rows hold must reach neither a dynamic scale nor a gradient.
+        x = jnp.where(used, x, 0)
+    y = indexed_matmul(x, q, jnp.where(found < 0, stack, found), plan)
     return jnp.where(used, y, 0)

@@ -60,7 +60,7 @@ def matmul(
     x = jnp.asarray(x)
     plan, index = plan_for(x, q, implementation, precision), jnp.asarray(index)
     check_index(x, q, index)
-    return indexed_matmul(x, q, index, plan)
+    return indexed_matmul(x, q, index, plan._replace(most_members=index.size))
 
 
 def indexed_matmul(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) -> jax.Array:

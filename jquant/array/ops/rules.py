@@ -90,9 +90,8 @@ def _in_turn(function: Callable[[Any], Any], codes: jax.Array, like: Any) -> Cal
 
     On a CPU, XLA drops a checkpoint's barrier, and would decode every layer's weight at the start.
     """
-    always = lax.platform_dependent(
-        cpu=lambda: _opaque_true(codes), default=lambda: jnp.bool_(True)
-    )
+    # Inside `shard_map`, `ones_like` varies over the same axes, as both branches must.
+    always = lax.platform_dependent(_opaque_true(codes), cpu=lambda a: a, default=jnp.ones_like)
     return functools.partial(
         lax.cond, always, function, lambda _: jax.tree.map(jnp.zeros_like, like)
     )
@@ -113,7 +112,7 @@ def _definition(x: jax.Array, weights: Weights) -> list[jax.Array]:
 
 def _run(x: jax.Array, weights: Weights, plan: Plan) -> list[jax.Array]:
     if (order := weights[0].order) is not None:
-        x = jnp.take_along_axis(x, order[..., None, :], axis=-1)
+        x = jnp.take_along_axis(backends.for_each_member(x, weights[0]), order[..., None, :], -1)
     weights = tuple(dataclasses.replace(q, order=None) for q in weights)
     return backends.run(x, weights, plan.backends, plan.fall_back, plan.fast)
 
@@ -128,11 +127,16 @@ def _broadcast(product: Product, x: jax.Array, weights: Weights) -> list[jax.Arr
         return jax.vmap(inner, (0, None) if x.ndim > q.ndim else (None, 0))(x, weights)
     if q.shape[0] == 1:
         return jax.vmap(inner, (0, None))(x, jax.tree.map(lambda part: part[0], weights))
+    if x.shape[0] == 1:
+        return jax.vmap(inner, (None, 0))(x[0], weights)
     return jax.vmap(inner)(jnp.broadcast_to(x, (q.shape[0], *x.shape[1:])), weights)
 
 
 def _batchable(kernel: Product) -> Product:
-    """Under `vmap`, mapped activations become more rows, and a mapped weight a stack."""
+    """Under `vmap`, mapped activations become more rows, and a mapped weight a stack.
+
+    x is [*stack, rows, in], or stays [rows, in] for as long as all the members share it.
+    """
     product = jax.custom_batching.custom_vmap(lambda x, weights: kernel(x, weights))
 
     @product.def_vmap
@@ -140,14 +144,19 @@ def _batchable(kernel: Product) -> Product:
         def with_axis(part: jax.Array, has_axis: bool) -> jax.Array:
             return part if has_axis else jnp.broadcast_to(part, (size, *part.shape))
 
-        *stack, rows, inputs = x.shape[mapped[0] :]
+        *matrices, rows, inputs = x.shape[mapped[0] :]
+        stack = weights[0].codes.shape[mapped[1][0].codes : -2]
         if size == 0:
             ys = [jnp.zeros((0, *stack, rows, q.shape[-1]), x.dtype) for q in weights]
         elif any(jax.tree.leaves(mapped[1])):
-            ys = product(*jax.tree.map(with_axis, (x, weights), tuple(mapped)))
+            weights = jax.tree.map(with_axis, weights, mapped[1])
+            if mapped[0] and not matrices:
+                x = jnp.expand_dims(x, range(1, 1 + len(stack)))
+            x = x if x.ndim == 2 else backends.for_each_member(x, weights[0])
+            ys = product(x, weights)
         else:
             # [size, *stack, rows, in] as [*stack, size * rows, in], so that one call serves all.
-            ys = product(jnp.moveaxis(x, 0, -3).reshape(*stack, size * rows, inputs), weights)
+            ys = product(jnp.moveaxis(x, 0, -3).reshape(*matrices, size * rows, inputs), weights)
             ys = [jnp.moveaxis(y.reshape(*stack, size, rows, -1), -3, 0) for y in ys]
         return ys, [True] * len(ys)
 

@@ -52,15 +52,19 @@ def gathered_matmul(
     (members, summed, kept), whole = _cuts(q), _needs_whole_inputs(q)
 
     def on_device(x: jax.Array, q: QuantArray, index: jax.Array) -> jax.Array:
-        def look(index: jax.Array) -> jax.Array:
-            rows, weight = x, q
+        found = resolve(index, members.size)
+        held = per_device.local_shard(jnp.arange(members.size), members)
+
+        def look(place: jax.Array) -> jax.Array:
+            # A row whose member another device holds names none here, so nothing is read for it.
+            rows, weight, index = x, q, jnp.where(held[place] == found, place, -1)
             if summed.num_shards > 1 and q.order is not None and not q.spec.transposed:
                 rows = jnp.take_along_axis(x, jnp.broadcast_to(q.order[index], x.shape), -1)
                 weight = dataclasses.replace(q, order=None)
             each = _shard_product(lambda x, ws: [product(x, *ws, index)], rows, (weight,), whole)
             return each[0]
 
-        return per_device.looked_up(look, resolve(index, members.size), members, after=1)
+        return per_device.looked_up(look, found, members, after=1)
 
     lead = _batch_axes(x, x.ndim - 1, q, mesh)
     index = jnp.broadcast_to(placement.all_gather(index), x.shape[:-1]) if index.ndim else index

@@ -68,6 +68,21 @@ def test_stacks_broadcast(matmul, lead, stack):
     assert_close(matmul(normal(*lead, 40), q), normal(*lead, 40) @ w)
 
 
+def test_members_share_one_x_under_any_vmap(matmul):
+    (q, w), x = random_weight("int4", 2, 3, 40, 9), normal(2, 5, 40)
+    first = jax.tree.map(lambda part: part[0], q)
+    assert_close(matmul(x[:1], first), x[:1] @ w[0])
+    assert_close(jax.vmap(matmul, (0, None))(x, q), x[:, None, None] @ w)
+    assert_close(jax.vmap(matmul)(x, q), x[:, None] @ w)
+
+
+@needs_core
+def test_x_is_not_copied_for_each_member():
+    q = jax.eval_shape(lambda: jquant.quantize(jnp.ones((16, 512, 16)), "int4"))
+    x = jnp.ones((1, 8, 512))
+    assert jax.jit(jquant.matmul).lower(x, q).compile().memory_analysis().temp_size_in_bytes == 0
+
+
 def test_strided_inputs(matmul):
     q, w = random_weight("int8", 40, 9)
     for x in normal(6, 40)[::2], normal(40, 3).T:

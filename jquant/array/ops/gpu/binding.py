@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jquant.array.ops.definition import xla_matmul
+from jquant.array.ops.definition import map_members, xla_matmul
 from jquant.array.ops.gpu import primitive, support
 from jquant.array.quant_array import QuantArray, parts
 from jquant.utils.errors import notice_once
@@ -40,7 +40,7 @@ def _kind(q: QuantArray) -> Hashable:
 @functools.cache
 def _op(fall_back: bool) -> primitive.Op:
     def choose(reason: str | None, x: Any, weights: Weights, members: Any) -> primitive.Function:
-        found = reason or _kernel(x, weights)
+        found = reason or _kernel(x, weights, members is not None)
         if not isinstance(found, str):
             return found
         if not fall_back:
@@ -56,11 +56,11 @@ def _op(fall_back: bool) -> primitive.Op:
 
 def _definition(x: jax.Array, weights: Weights, members: jax.Array | None) -> list[jax.Array]:
     if members is not None:
-        weights = jax.tree.map(lambda part: part[members], weights)
+        return map_members(functools.partial(_definition, members=None), x, weights, members)
     return [xla_matmul(x, q) for q in weights]
 
 
-def _kernel(x: Any, weights: Weights) -> primitive.Function | str:
+def _kernel(x: Any, weights: Weights, indexed: bool) -> primitive.Function | str:
     """What computes the products on this card, or else why its kernel cannot be trusted."""
     from jquant.array.ops.gpu import kernel, selfcheck
 
@@ -68,7 +68,7 @@ def _kernel(x: Any, weights: Weights) -> primitive.Function | str:
     sizes = tiles.choose(kernel.problem(x.shape, weights), card)
     if sizes is None:
         return _definition
-    if support.can_run() and (failure := selfcheck.failure(q, sizes, card)):
+    if support.can_run() and (failure := selfcheck.failure(q, sizes, card, indexed)):
         return support.failure_message(f"for {q.scheme} and {q.dtype} {failure}")
     return lambda x, weights, members: kernel.products(
         x.astype(q.dtype), weights, sizes, card, members, x.dtype

@@ -36,7 +36,8 @@ def products(
     Args:
         weights: They differ only in their outputs, and have no `order`.
         members: int32 [*stack]. If given, the weights are [members, in, out], and each matrix of x
-            multiplies the member that this names, which must exist.
+            multiplies the member that this names, or is skipped if that is -1, and then its
+            results mean nothing.
         dtype: Of the results, if not x's.
     """
 

@@ -29,16 +29,17 @@ class Variant(NamedTuple):
     grids: tuple[tuple[str, np.dtype], ...]
     sizes: Strips | Tiles
     card: Card
+    indexed: bool
 
 
-def failure(q: QuantArray, sizes: Strips | Tiles, card: Card) -> str | None:
+def failure(q: QuantArray, sizes: Strips | Tiles, card: Card, indexed: bool = False) -> str | None:
     """How the kernel for activations of type `q.dtype` goes wrong, or None if it does not."""
     grids = tuple((name, part.dtype) for name, part in parts(q).items() if name in GRIDS)
     if isinstance(sizes, Tiles):
         sizes = dataclasses.replace(sizes, splits=min(sizes.splits, 2))
     # Whether a thread's scales are aligned for one load depends on the outputs.
     outputs = 136 + q.shape[-1] % 8
-    variant = Variant(q.spec._replace(size=(0, outputs)), grids, sizes, card)
+    variant = Variant(q.spec._replace(size=(0, outputs)), grids, sizes, card, indexed)
     return _failure(_error, variant, 4 * float(jnp.finfo(q.dtype).eps))
 
 
@@ -86,14 +87,19 @@ def _is_float(like: jax.ShapeDtypeStruct) -> bool:
 
 def _error(variant: Variant, device: jax.Device) -> float:
     """On a stack of two, with a partial tile on each axis and enough steps to reuse a buffer."""
-    spec, grids, sizes, card = variant
+    spec, grids, sizes, card, indexed = variant
     rng = np.random.default_rng(0)
     shares = sizes.warps if isinstance(sizes, Strips) else sizes.splits
     shape = 2, CHUNK * shares * (sizes.stages + 2) - 40, spec.size[1]
     with jax.default_device(device):
         q = sample(spec, grids, shape, rng)
         x = rng.normal(size=(2, sizes.rows - 1, shape[1])).astype(spec.dtype)
-        got = kernel.product(jnp.asarray(x), q, sizes, card)
+        if indexed:  # Out of order, and around a matrix that is skipped.
+            members = np.int32([1, -1, 0])
+            [got] = kernel.products(jnp.asarray(x[members]), [q], sizes, card, jnp.asarray(members))
+            got = got[::-2]
+        else:
+            got = kernel.product(jnp.asarray(x), q, sizes, card)
         return _distance(got, x.astype(np.float32) @ np.asarray(dequantize(q, jnp.float32)))
 
 
