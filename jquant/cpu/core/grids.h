@@ -112,6 +112,8 @@ class AffineReader {
         width_(outputs.end - outputs.begin) {
     // The kernels compute, and then drop, the outputs up to the next whole step.
     size_t slack = (round_up(width_, kTileStep) - width_) * sizeof(float);
+    // An empty memset may be a masked store, which is slow on a page that nothing has touched.
+    if (slack == 0) return;
     for (auto& row : rows_) memset(row + width_, 0, slack);
   }
 

@@ -95,7 +95,7 @@ def _error(variant: Variant, device: jax.Device) -> float:
         q = sample(spec, grids, shape, rng)
         x = rng.normal(size=(2, sizes.rows - 1, shape[1])).astype(spec.dtype)
         if indexed:  # Out of order, and around a matrix that is skipped.
-            members = np.int32([1, -1, 0])
+            members = np.array([1, -1, 0], np.int32)
             [got] = kernel.products(jnp.asarray(x[members]), [q], sizes, card, jnp.asarray(members))
             got = got[::-2]
         else:
