@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from jquant.params.storage import save as save
     from jquant.quantizer.quantize import quantize as quantize
     from jquant.quantizer.tree import quantize_tree as quantize_tree
+    from jquant.transform.function import quantize_function as quantize_function
     from jquant.utils.errors import FallbackWarning as FallbackWarning
 
 _HOMES = {
@@ -51,6 +52,7 @@ _HOMES = {
     "load_model": "models.loading",
     "matmul": "array.ops.matmul",
     "quantize": "quantizer.quantize",
+    "quantize_function": "transform.function",
     "quantize_tree": "quantizer.tree",
     "relayout": "array.ops.relayout",
     "save": "params.storage",
@@ -65,7 +67,7 @@ _SUBPACKAGES = ("linen", "nnx", "serving", "training")
 # Paths that pickles, warning filters and docs from earlier releases hold. A row is never removed.
 _MOVED = {
     "activations": "formats.activations",
-    "contraction": "transform.contraction",
+    "contraction": "transform.packed",
     "errors": "utils.errors",
     "gpu": "array.ops.gpu",
     "gpu.kernel": "array.ops.gpu.kernel",

@@ -28,6 +28,11 @@ def packed_slices(function, *args):
     return [line for line in lines if " = u32[" in line and " dynamic-slice(" in line]
 
 
+def decodes(function, *args):
+    """Whether the program decodes a whole weight or member, on a platform with a kernel."""
+    return "@_dequantize" in jax.jit(function).lower(*args).as_text()
+
+
 def notes(summary):
     """Each line of a summary, by the layer's name."""
     return {line.split()[0]: line for line in summary.splitlines()}

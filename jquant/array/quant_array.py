@@ -82,7 +82,7 @@ class QuantArray:
     @property
     def T(self) -> "QuantArray":  # noqa: N802
         """The weight with its last two axes swapped. No data moves."""
-        return with_spec(self, transposed=not self.spec.transposed)
+        return with_spec(self, transposed=not self.spec.transposed, origin=None)
 
     def astype(self, dtype: DTypeLike) -> "QuantArray":
         """Changes the float type that the weight decodes to. No data moves.

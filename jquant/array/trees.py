@@ -70,7 +70,12 @@ def dotted(keys: Iterable[Any]) -> str:
 
 def layer_name(keys: Keys) -> str:
     """The module path of a parameter, with no collection or leaf."""
-    return dotted(keys[1:-1] if keys[:1] == ("params",) else keys[:-1])
+    return dotted(in_params(keys)[:-1])
+
+
+def in_params(keys: Keys) -> Keys:
+    """A path without linen's collection."""
+    return keys[1:] if keys[:1] == ("params",) else keys
 
 
 def plain_key(key: Any) -> Any:

@@ -61,7 +61,7 @@ def _weight(name: str, kernel: Any) -> Weight:
         return dequantize(kernel) if is_packed(kernel) else kernel
 
     like = jax.ShapeDtypeStruct(kernel.shape, jnp.float32)
-    return Weight(name, "linear", like, read, View(kernel.shape, (0, 1)))
+    return Weight(name, "linear", like, read, View.plain(kernel.shape))
 
 
 @jax.jit

@@ -53,7 +53,7 @@ def calibrate_sites(
 
 def _weight(site: Site) -> Weight:
     like = jax.eval_shape(jnp.asarray, site.weight)
-    return Weight(site.name, site.kind, like, lambda: site.weight, site.view, site.stack)
+    return Weight(site.name, site.kind, like, lambda: site.weight, site.view)
 
 
 def _refuse_explicit_axes(arrays: Any) -> None:

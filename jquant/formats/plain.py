@@ -11,11 +11,12 @@ from jquant.formats import bitstream
 from jquant.formats.activations import DEFAULTS, Activations, check_blocks
 from jquant.formats.layout import LAYOUTS
 from jquant.formats.scheme import Scheme, Tile, grid_shape
-from jquant.formats.spec import FLOAT_DTYPES, INPUT_PARTS, PART_DTYPES, PARTS, Spec
+from jquant.formats.spec import FLOAT_DTYPES, INPUT_PARTS, PART_DTYPES, PARTS, Origin, Spec
 from jquant.utils.errors import check_choice
 
 _DTYPES = {dtype.name: dtype for dtype in FLOAT_DTYPES}
 _FIELDS = ("scheme", "shape", "dtype", "transposed", "outer_tile")
+_OPTIONAL_FIELDS = ("activations", "origin")
 _NEEDS = {"outer_offset": "offset", "input_shift": "output_shift", "output_shift": "input_shift"}
 
 
@@ -24,7 +25,8 @@ class PlainTensor:
     """A packed weight as NumPy arrays in [out, in] order. It is checked when it is built.
 
     Attributes:
-        scheme: As in `Spec`; so are `dtype`, `transposed`, `outer_tile` and `activations`.
+        scheme: As in `Spec`; so are `dtype`, `transposed`, `outer_tile`, `activations` and
+            `origin`.
         shape: [..., out, in], whichever way round the float weight was.
         parts: `codes` as bit streams [..., out, bytes], each grid as [..., out tiles, in tiles],
             and `order` as int32 [..., in].
@@ -37,6 +39,7 @@ class PlainTensor:
     transposed: bool = True
     outer_tile: Tile = (None, None)
     activations: Activations | None = None
+    origin: Origin | None = None
 
     def __post_init__(self) -> None:
         _check_names(self)
@@ -49,7 +52,7 @@ class PlainTensor:
         """The spec of this weight in memory."""
         size = self.shape[-1], self.shape[-2]
         spec = Spec(self.scheme, self.dtype, self.transposed, size, self.outer_tile)
-        return spec._replace(activations=self.activations)
+        return spec._replace(activations=self.activations, origin=self.origin)
 
     @property
     def nbytes(self) -> int:
@@ -70,7 +73,7 @@ class PlainTensor:
         plain = {name: _turn(name, part) for name, part in parts.items() if name != "codes"}
         plain["codes"] = bitstream.from_panels(words, bits, inputs, outputs)
         shape = (*words.shape[:-2], outputs, inputs)
-        rest = spec.dtype, spec.transposed, spec.outer_tile, spec.activations
+        rest = spec.dtype, spec.transposed, spec.outer_tile, spec.activations, spec.origin
         return cls(spec.scheme, shape, plain, *rest)
 
     def to_arrays(self) -> dict[str, np.ndarray]:
@@ -79,6 +82,8 @@ class PlainTensor:
         fields: dict[str, Any] = dict(zip(_FIELDS, values, strict=True))
         if self.activations is not None:
             fields["activations"] = self.activations.to_dict()
+        if self.origin is not None:
+            fields["origin"] = self.origin._asdict()
         text = json.dumps(fields, separators=(",", ":"))
         return {"spec": np.frombuffer(text.encode(), np.uint8), **self.parts}
 
@@ -101,10 +106,10 @@ def parse_spec(data: np.ndarray) -> dict[str, Any]:
         fields = json.loads(data.tobytes())
     except (ValueError, RecursionError) as error:
         raise ValueError(f"its part 'spec' is not JSON ({error}); the file is damaged.") from None
-    if not isinstance(fields, dict) or set(fields) - {"activations"} != set(_FIELDS):
+    if not isinstance(fields, dict) or set(fields) - set(_OPTIONAL_FIELDS) != set(_FIELDS):
         raise ValueError(
             f"its spec is {fields!r:.200}, but must have exactly the fields {', '.join(_FIELDS)}, "
-            "and perhaps activations. If a newer jquant wrote it, upgrade."
+            f"and perhaps {' and '.join(_OPTIONAL_FIELDS)}. If a newer jquant wrote it, upgrade."
         )
     check_choice("dtype", fields["dtype"], _DTYPES)
     shape, tile = fields["shape"], fields["outer_tile"]
@@ -118,6 +123,8 @@ def parse_spec(data: np.ndarray) -> dict[str, Any]:
         raise ValueError(f"its 'transposed' is {fields['transposed']!r:.200}, not true or false.")
     if "activations" in fields:
         fields["activations"] = parse_activations(fields["activations"])
+    if "origin" in fields:
+        fields["origin"] = _parse_origin(fields["origin"])
     scheme, dtype = Scheme.parse(fields["scheme"]), _DTYPES[fields["dtype"]]
     return fields | dict(scheme=scheme, dtype=dtype, shape=tuple(shape), outer_tile=tuple(tile))
 
@@ -131,6 +138,18 @@ def parse_activations(fields: object) -> Activations:
             "knows. If a newer one wrote it, upgrade."
         )
     return how
+
+
+def _parse_origin(fields: object) -> Origin:
+    match fields:
+        case {"shape": [*shape], "stack": [*stack], "not_fused": [*reasons], **rest} if (
+            not rest
+            and all(map(_is_size, shape))
+            and stack == [axis for axis in range(len(shape)) if axis in stack]
+            and all(isinstance(reason, str) for reason in reasons)
+        ):
+            return Origin(tuple(shape), tuple(map(int, stack)), tuple(reasons))
+    raise ValueError(f"its origin {fields!r:.200} is not a shape, axes and reasons; it is damaged.")
 
 
 def _is_size(value: object) -> bool:

@@ -38,6 +38,20 @@ PART_DTYPES |= {"codes": (np.dtype(np.uint32),), "order": (np.dtype(np.int32),)}
 PART_DTYPES |= dict.fromkeys(INPUT_PARTS, FLOAT_DTYPES[:1])
 
 
+class Origin(NamedTuple):
+    """The float parameter that a weight stands in for, in a model that was written for floats.
+
+    Attributes:
+        shape: The parameter's.
+        stack: Its axes that were moved to the front, before it was reshaped to matrices.
+        not_fused: For each use that the model makes of it outside a fused op, the reason.
+    """
+
+    shape: tuple[int, ...]
+    stack: tuple[int, ...]
+    not_fused: tuple[str, ...]
+
+
 class Spec(NamedTuple):
     """All that is static about a packed weight. A tuple, as `jit` compares it at every call.
 
@@ -51,6 +65,7 @@ class Spec(NamedTuple):
         layout: The order of the codes in memory; a key of `layout.LAYOUTS`.
         activations: How inputs are rotated and rounded, if they are.
         shards: How `jquant.shard` cut the weight, if it did.
+        origin: Only for a weight that was reshaped, or is not always fused.
     """
 
     scheme: Scheme
@@ -61,6 +76,7 @@ class Spec(NamedTuple):
     layout: str = "panels"
     activations: Activations | None = None
     shards: Any = None
+    origin: Origin | None = None
 
     @property
     def padding(self) -> tuple[int, int]:

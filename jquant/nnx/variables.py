@@ -5,52 +5,48 @@ from typing import Any
 import jax
 import numpy as np
 
-from jquant.array import QuantArray
+from jquant.array import is_packed
+from jquant.array.views import View
 from jquant.nnx.layers import Packed
 from jquant.params.shard import annotated
-from jquant.transform import stacks
-from jquant.transform.stacks import Member, Stored
+from jquant.transform import tracing
+from jquant.transform.packed import Options
 from jquant.utils.errors import notice_once
+
+# What code may ask of a parameter that it takes for a float array.
+_ARRAY_METHODS = ("T", "astype", "reshape", "swapaxes", "transpose")
 
 
 class Converted(Packed):
-    """The weight of a fused layer. `get_value` gives it packed, and any other read decodes it.
+    """A packed weight of a float layer. While that is traced, it holds a float array instead.
+
+    Read at any other time, it is decoded; but `get_value` gives it packed.
 
     Its metadata describe one layer, without the axes of any stack: `layer_shape` is the float
-    weight's shape, and `packed_rank` the number of axes that it has when packed.
+    weight's shape, and `packed_rank` the number of axes that it has when packed. `options` are
+    those of its products.
     """
 
     @property
-    def stack_shape(self) -> tuple[int, ...]:
-        return stacks.abstract(self.get_raw_value()).shape[: -self.packed_rank]
-
-    @property
     def shape(self) -> tuple[int, ...]:
+        value = self.get_raw_value()
         return (
-            self.decoded().shape if not self._is_packed() else self.stack_shape + self.layer_shape
+            value.shape[: -self.packed_rank] + self.layer_shape if is_packed(value) else value.shape
         )
+
+    def packed(self, name: str) -> tracing.Packed:
+        q, options = self.get_raw_value(), self.get_metadata().get("options", ())
+        return tracing.Packed(name, annotated(q, self), View.of(q, self.shape), Options(*options))
 
     def decoded(self) -> jax.Array:
         value = self.get_raw_value()
-        if not self._is_packed():
+        if not is_packed(value):
             return value
-        if not isinstance(self, Decoded):
-            notice_once(
-                f"jquant decodes all of {stacks.abstract(value)!r} for code outside its layer, "
-                "which is slower than calling the layer."
-            )
-        return stacks.decode(value, self.shape)
-
-    def for_layer(self, layer: str) -> Stored:
-        """The weight of a single layer."""
-        if not self._is_packed():
-            raise ValueError(f"{layer} is quantized, but was given a float weight. Convert again.")
-        if self.stack_shape:
-            raise ValueError(
-                f"{layer} was given a whole stack of weights, {self.shape}. Packed weights are no "
-                "nnx.Param: add jquant.nnx.Packed to the filter that scans or maps the parameters."
-            )
-        return annotated(self.get_raw_value(), self)
+        notice_once(
+            f"jquant decodes all of {value!r} for code outside its layer, which is slower than a "
+            "fused op. Read it in a method of the model, under jit."
+        )
+        return tracing.decoded(value, View.of(value, self.shape))
 
     @property  # type: ignore[misc]
     def value(self) -> jax.Array:
@@ -63,21 +59,15 @@ class Converted(Packed):
         return self.decoded()[key]
 
     def __getattr__(self, name: str) -> Any:
-        if name in stacks.ARRAY_METHODS:
+        if name in _ARRAY_METHODS:
             return getattr(self.decoded(), name)
-        if name in ("dtype", "ndim", "size") and self._is_packed():
-            dtype = stacks.abstract(self.get_raw_value()).dtype
-            return getattr(jax.ShapeDtypeStruct(self.shape, dtype), name)
+        if name in ("ndim", "size") and is_packed(q := self.get_raw_value()):
+            return getattr(jax.ShapeDtypeStruct(self.shape, q.dtype), name)
         return super().__getattr__(name)
-
-    def _is_packed(self) -> bool:
-        return isinstance(self.get_raw_value(), QuantArray | Member)
 
 
 class Decoded(Converted):
-    """The weight of a layer that is not fused. Every read decodes it."""
-
-    not_fused = True
+    """The weight of a layer that is not Flax's own, whose code may read it by `get_value` too."""
 
     def get_value(self, **options: Any) -> Any:
         # Flax also asks for the value of a variable that holds only shapes or partitions.

@@ -15,10 +15,6 @@ from jquant.utils.errors import printable
 # With more matrices than this, those that differ only in a number share a line.
 _MOST_LINES = 40
 _LEAF_NAMES = ("kernel", "embedding", "weight")
-# A collection of linen variables that holds no arrays. Its keys name the parameters that are
-# decoded as their layers read them. NNX variables have an attribute of this name instead.
-NOT_FUSED = "not_fused"
-_DECODED = "not fused: decoded as its layer reads it"
 
 
 class Row(NamedTuple):
@@ -38,7 +34,9 @@ def summary(tree_or_model: Any) -> str:
     """Tells what was quantized, what was skipped, and what that saved.
 
     Args:
-        tree_or_model: A tree of parameters, an NNX model, or what `load_model` returns.
+        tree_or_model: A tree of parameters, an NNX model, or what `load_model` returns. Or the
+            function or the linen module that a conversion returned, which also knows why each
+            float matrix was left.
 
     Returns:
         Text to print: a table of every matrix with its scheme and size, and the total saving.
@@ -56,6 +54,8 @@ def summary(tree_or_model: Any) -> str:
 
 
 def rows(tree_or_model: Any) -> list[Row]:
+    if (known := getattr(tree_or_model, "_rows", None)) is not None:
+        return known
     ties = getattr(tree_or_model, "_ties", None)
     tree = trees.as_tree(tree_or_model) if ties is None else tree_or_model.params
     arrays = [(keys, leaf) for keys, leaf in trees.flatten(tree)[0] if hasattr(leaf, "shape")]
@@ -64,18 +64,21 @@ def rows(tree_or_model: Any) -> list[Row]:
         arrays = [((top, *map(canonical, rest[:1]), *rest[1:]), w) for (top, *rest), w in arrays]
     if trees.is_nnx(tree_or_model):
         ties = _shared_variables(tree_or_model)
-    table = rows_of([(name_of(keys), leaf) for keys, leaf in arrays], ties or {})
-    decoded = set(map(name_of, _decoded(tree)))
-    return [row._replace(note=_DECODED) if row.name in decoded else row for row in table]
+    return rows_of([(name_of(keys), leaf) for keys, leaf in arrays], ties or {})
 
 
-def _decoded(tree: Any) -> list[trees.Keys]:
-    if trees.is_nnx(tree, "State"):
-        from flax import nnx
+def explained(tree: Any, causes: Mapping[trees.Keys, Sequence[str]]) -> list[Row]:
+    """A converted tree's rows, with what only its conversion knows: why a matrix stays float."""
+    by_name = {name_of(path): "; ".join(each) for path, each in causes.items()}
 
-        return [keys for keys, leaf in nnx.to_flat_state(tree) if getattr(leaf, NOT_FUSED, False)]
-    names = tree.get(NOT_FUSED, ()) if isinstance(tree, Mapping) else ()
-    return [tuple(name.split(".")) for name in names]
+    def note(row: Row) -> str:
+        if row.name not in by_name or not row.weights:
+            return row.note
+        if row.scheme is None:
+            return f"skipped: {by_name[row.name] or 'left by the config, or a stack of vectors'}"
+        return row.note if "fused" in row.note else "; ".join(filter(None, ["fused", row.note]))
+
+    return [row._replace(note=note(row)) for row in rows(tree)]
 
 
 def _shared_variables(model: Any) -> dict[str, str]:
@@ -150,7 +153,9 @@ def _tied(name: str, owner: Row) -> Row:
 def _packed_note(q: QuantArray) -> str:
     inputs = in_words(q.spec.activations, parts(q))
     adapter = q.adapter and f"plus an adapter of rank {q.adapter[0].shape[-1]}"
-    return "; ".join(filter(None, [inputs and f"inputs {inputs}", adapter, _speed_note(q)]))
+    causes = q.spec.origin.not_fused if q.spec.origin else ()
+    speed = f"not fused: {'; '.join(causes)}" if causes else _speed_note(q)
+    return "; ".join(filter(None, [inputs and f"inputs {inputs}", adapter, speed]))
 
 
 def _speed_note(q: QuantArray) -> str:

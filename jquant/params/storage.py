@@ -33,7 +33,8 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         path: Becomes a folder, or one file if it ends in `.safetensors`. An older checkpoint there
             is replaced whole or not at all.
         tree: Any tree, or an NNX model. Its leaves may also be random keys, numbers, strings and
-            None. An array that is in it twice is stored once.
+            None. A function is stored as None, and `load` takes it from `like`. An array that is
+            in it twice is stored once.
 
     Example:
         >>> jquant.save("checkpoint", {"kernel": jquant.quantize(jnp.eye(64), "int8"), "step": 7})
@@ -168,6 +169,8 @@ def _outline(node: Any, keys: trees.Keys, arrays: dict[int, tuple[str, Any]]) ->
         return {"value": node}
     children = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
     if children and not children[0][0]:
+        if callable(node):
+            return {"value": None}  # Code, as an Equinox model's activation is. `like` has it.
         raise ValueError(f"Cannot save {trees.dotted(keys)!r}, a {type(node).__name__}.")
     if len(keys) >= limits.TREE_DEPTH:
         raise ValueError(f"Cannot save a tree that is over {limits.TREE_DEPTH} levels deep.")
@@ -214,6 +217,7 @@ def _restore(tree: Any, like: Any) -> Any:
     saved = {_place(keys): leaf for keys, leaf in trees.flatten(tree)[0]}
     leaves, structure = trees.flatten(like)
     wanted = {_place(keys): leaf for keys, leaf in leaves}
+    saved |= {name: leaf for name, leaf in wanted.items() if callable(leaf)}
     for name, leaf in wanted.items():
         if name not in saved:
             raise ValueError(f"the checkpoint has no {name!r}.{suggest(name, saved)}")

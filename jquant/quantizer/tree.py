@@ -1,8 +1,6 @@
 """Quantizes the layers in a tree of parameters, or those that a framework found in a model."""
 
 import functools
-import math
-import re
 import warnings
 import zlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -18,16 +16,11 @@ from jquant.config.config import ConfigLike, QuantConfig, as_config, rule_for
 from jquant.config.rules import canonical
 from jquant.formats.activations import NO_CACHE, Activations
 from jquant.formats.scheme import Scheme
-from jquant.formats.spec import padding_for
 from jquant.quantizer.foreign.methods import stored_for
 from jquant.quantizer.inputs import Inputs, quantize_with_inputs
 from jquant.quantizer.quantize import quantize
 from jquant.utils.errors import naming
 from jquant.utils.forks import check_not_forked
-
-# The parameters that go by their layer's name, and others that a custom layer may multiply by.
-_MAIN_NAMES = ("kernel", "embedding", "weight", "w")
-_WEIGHT_NAMES = re.compile(r"w[a-z\d]?|w_\w+|embedding|\w*(kernel|weight|proj|einsum)\w*")
 
 
 class Site(NamedTuple):
@@ -38,8 +31,7 @@ class Site(NamedTuple):
         kind: `"linear"` or `"embedding"`.
         weight: Float or packed.
         identity: Is the same for sites that are tied.
-        view: How one layer's weight is packed.
-        stack: The weight's axes that `scan` or `vmap` take away, in ascending order.
+        view: How it is packed.
         optional: Whether it stays float unless a rule names it.
     """
 
@@ -48,7 +40,6 @@ class Site(NamedTuple):
     weight: Any
     identity: Hashable
     view: View
-    stack: tuple[int, ...] = ()
     optional: bool = False
 
 
@@ -88,33 +79,10 @@ def quantize_tree(
     for index, (keys, leaf) in enumerate(leaves):
         if keys[-1:] in [("kernel",), ("embedding",)] and getattr(leaf, "ndim", 0) >= 2:
             kind, axis = ("linear", -2) if keys[-1] == "kernel" else ("embedding", -1)
-            place = View(leaf.shape[-2:], (0, 1), axis), tuple(range(leaf.ndim - 2)), leaf.ndim > 3
+            place = View.plain(leaf.shape, axis), leaf.ndim > 3
             sites[index] = Site(trees.layer_name(keys), kind, leaf, (id(leaf), kind), *place)
     packed = dict(zip(sites, pack_sites(list(sites.values()), config, key, donate), strict=True))
     return structure.unflatten(packed.get(i) or leaf for i, (_, leaf) in enumerate(leaves))
-
-
-def site_of(
-    path: trees.Keys,
-    weight: Any,
-    shape: tuple[int, ...],
-    stack: tuple[int, ...],
-    view: View | None,
-    convolution: bool = False,
-) -> Site | None:
-    """The site of a model's parameter, if it could be packed. A known layer gives its view."""
-    leaf = str(path[-1])
-    if (
-        len(shape) < 2
-        or leaf in ("bias", "scale")
-        or not jnp.issubdtype(weight.dtype, jnp.floating)
-    ):
-        return None
-    name = trees.dotted(path[:-1] if leaf in _MAIN_NAMES else path)
-    kind = "embedding" if leaf == "embedding" else "linear"
-    optional = view is None and (convolution or not _WEIGHT_NAMES.fullmatch(leaf))
-    view = view or _compact_view(shape, -1 if kind == "embedding" else -2)
-    return Site(name, kind, weight, id(weight), view, stack, optional)
 
 
 def pack_sites(
@@ -140,24 +108,6 @@ def pack_sites(
         if donate:
             _free(site.weight, sites, packed)
     return [packed.get(site.identity) for site in sites]
-
-
-def packed_axis_names(site: Site, names: Sequence[Any]) -> tuple[Any, ...]:
-    """A float weight's sharding annotation, for the packed one. Merged axes keep the first name."""
-    if site.view.shape == site.view.packed_shape and site.stack == tuple(range(len(site.stack))):
-        return tuple(names)
-    stack = site.stack if len(names) > len(site.view.shape) else ()
-    names = [*names, *[None] * (len(stack) + len(site.view.shape) - len(names))]
-    lead, *sides = site.view.split([name for axis, name in enumerate(names) if axis not in stack])
-    merged = [next(filter(None, side), None) for side in sides]
-    return *(names[axis] for axis in stack), *lead, *merged
-
-
-def as_matrices(site: Site, weight: Any) -> jax.Array:
-    """An array of the float weight's shape, in the shape that the weight has when packed."""
-    rank = len(site.stack)
-    weight = jnp.moveaxis(jnp.asarray(weight), site.stack, range(rank))
-    return weight.reshape(*weight.shape[:rank], *site.view.packed_shape)
 
 
 def quantize_layer(
@@ -196,9 +146,14 @@ def schemes_of(sites: Sequence[Site], config: QuantConfig) -> list[tuple[Site, S
         rule = rule_for(config, site.name, site.kind) if site.optional else None
         if not site.optional or (rule and rule.syntax == "glob" and not rule.is_catch_all):
             owner = owners.setdefault(site.identity, site)
-            count = site.weight.shape[0 if is_packed(site.weight) else min(site.stack, default=0)]
+            count = site.view.packed_shape[0] if site.view.stack else 1
             tied_to = None if owner is site else owner.name
-            layers.append(Layer(site.name, site.kind, tied_to, count if site.stack else 1))
+            layers.append(Layer(site.name, site.kind, tied_to, count))
+    if sites and not layers:
+        raise ValueError(
+            f"The only matrices are {[site.name for site in sites]!r:.200}, which are not known to "
+            "be linear layers or tables. To quantize one, name it in a rule."
+        )
     if not layers:
         raise ValueError("The tree has no matrix named 'kernel' or 'embedding' to quantize.")
     if config._kv_cache is not None:
@@ -208,16 +163,8 @@ def schemes_of(sites: Sequence[Site], config: QuantConfig) -> list[tuple[Site, S
 
 
 def _pack(site: Site, scheme: Scheme, key: jax.Array | None) -> QuantArray:
-    weight = site.weight if is_packed(site.weight) else as_matrices(site, site.weight)
+    weight = site.weight if is_packed(site.weight) else site.view.matrices(site.weight)
     return quantize_layer(site.name, weight, scheme, site.view.axis, key)
-
-
-def _compact_view(shape: tuple[int, ...], axis: int) -> View:
-    """For a weight whose use is unknown: as it is, or the squarest matrix if that needs padding."""
-    if padding_for(*shape[-2:]) == (0, 0):
-        return View(shape, (len(shape) - 2, len(shape) - 1), axis)
-    cut = min(range(1, len(shape)), key=lambda i: math.prod(shape[:i]) + math.prod(shape[i:]))
-    return View(shape, (0, cut), axis)
 
 
 def _free(weight: Any, sites: Sequence[Site], packed: Mapping[Hashable, QuantArray]) -> None:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import Var
 
 from jquant.array.views import View
@@ -21,8 +20,7 @@ class Weight(NamedTuple):
     Attributes:
         kind: `"linear"` or `"embedding"`.
         like: Its shape and type, as the model takes it.
-        view: How one layer of it is packed.
-        stack: Its axes that `scan` or `vmap` take away.
+        view: How it is packed.
     """
 
     name: str
@@ -30,7 +28,6 @@ class Weight(NamedTuple):
     like: jax.ShapeDtypeStruct
     read: Callable[[], Any]
     view: View
-    stack: tuple[int, ...] = ()
 
     @property
     def transposed(self) -> bool:
@@ -48,12 +45,11 @@ class Weight(NamedTuple):
 
     @property
     def stack_shape(self) -> tuple[int, ...]:
-        return *(self.like.shape[axis] for axis in self.stack), *self.view.packed_shape[:-2]
+        return self.view.packed_shape[:-2]
 
     def matrix(self, member: int) -> jax.Array:
         """Float32 [in, out]."""
-        others = [axis for axis in range(self.like.ndim) if axis not in self.stack]
-        stack = self.read().transpose(*self.stack, *others)
+        stack = self.read().transpose(self.view.order)
         matrix = jnp.asarray(stack.reshape(-1, *self.view.packed_shape[-2:])[member], jnp.float32)
         return matrix.T if self.transposed else matrix
 
@@ -117,10 +113,8 @@ def program_of(model: Callable[[list, Any], Any], weights: Sequence[Weight], bat
 
 def _places(index: int, weight: Weight) -> Places:
     def as_given(index: Any) -> Any:
-        layers = (index.mT if weight.transposed else index).reshape(*scanned, *weight.view.shape)
-        return np.moveaxis(layers, range(len(scanned)), weight.stack)
+        return weight.view.floats(index.mT if weight.transposed else index)
 
-    scanned = weight.stack_shape[: len(weight.stack)]
     return Places.whole(index, weight.members, *weight.size).moved(as_given)
 
 

@@ -17,14 +17,12 @@ from flax.linen.dtypes import promote_dtype
 from jquant.array import trees
 from jquant.config.config import ConfigLike
 from jquant.config.recipe import Recipe, lone_recipe
-from jquant.linen.convert import quantize_model, recast
-from jquant.linen.intercept import Box
+from jquant.linen.convert import STAND_INS, quantize_model, recast
 from jquant.quantizer.tree import Site
 from jquant.training import rounding
 from jquant.training.rounding import Tracked
 from jquant.training.sites import pack_trained, recipes_of
-from jquant.transform import contraction
-from jquant.transform.flax_layers import refuse_dot_general
+from jquant.transform.flax_layers import is_plain, refuse_dot_general
 
 __all__ = ["TrainableDense", "pack_model", "prepare_model"]
 
@@ -53,7 +51,7 @@ class TrainableDense(nn.Dense):
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         refuse_dot_general(self.dot_general, self.dot_general_cls)
-        if isinstance(self.get_variable("params", "kernel"), Box):
+        if (*self.path, "kernel") in STAND_INS.value:
             return super().__call__(inputs)
         with _rounding(self, self.scheme):
             return super().__call__(inputs)
@@ -126,7 +124,7 @@ def _as_written(module: M) -> M:
 
 
 def _can_round(layer: nn.Module) -> bool:
-    return contraction.is_plain(layer, promote_dtype)
+    return is_plain(layer, promote_dtype)
 
 
 @contextlib.contextmanager

@@ -17,8 +17,8 @@ from flax.nnx.nn.dtypes import promote_dtype
 from jquant.array import trees
 from jquant.config.config import ConfigLike
 from jquant.config.recipe import Recipe, lone_recipe
-from jquant.nnx import fused
 from jquant.nnx.convert import quantize_model
+from jquant.nnx.known import is_stock
 from jquant.nnx.layers import placed
 from jquant.quantizer.tree import Site
 from jquant.training import rounding
@@ -63,8 +63,8 @@ def prepare_model(model: M, config: ConfigLike) -> M:
 
     def plan(sites: Sequence[Site]) -> list[Any]:
         layers = dict(_layers(prepared))
-        known = [name for name, layer in layers.items() if fused.fused_class(layer)]
-        stacks = {site.name: site.weight.shape[: len(site.stack)] for site in sites}
+        known = [name for name, layer in layers.items() if is_stock(layer)]
+        stacks = {site.name: site.weight.shape[: len(site.view.stack)] for site in sites}
         for name, recipe in recipes_of(sites, config, known).items():
             _hook(layers[name], recipe, stacks[name])
         return [None] * len(sites)

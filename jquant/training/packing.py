@@ -19,7 +19,7 @@ from jquant.formats import FORMATS
 from jquant.formats.layout import LAYOUTS
 from jquant.formats.scheme import Scheme, Tile, stored
 from jquant.formats.spec import Spec
-from jquant.quantizer.tree import Packer, Site, as_matrices
+from jquant.quantizer.tree import Packer, Site
 from jquant.training import named
 from jquant.training.transform import MoQState
 from jquant.utils.errors import naming
@@ -65,7 +65,7 @@ def from_positions(
 
 def pack_matrix(name: str, w: jax.Array, transposed: bool, **record: Any) -> QuantArray:
     """A matrix that is [out, in] if `transposed`, given its width and its grid."""
-    view = View(w.shape, (0, 1), -1 if transposed else -2)
+    view = View.plain(w.shape, -1 if transposed else -2)
     with naming(name):
         return _pack(Site(name, "linear", w, name, view), **record)
 
@@ -99,7 +99,7 @@ def _pack(site: Site, bits: int, size: int, step: jax.Array, low: Any = None) ->
         )
     transposed = site.view.axis == -1
     numbers = (np.arange(site.weight.size) // int(size)).reshape(site.weight.shape)
-    w, groups = (as_matrices(site, array) for array in (all_gather(site.weight), numbers))
+    w, groups = map(site.view.matrices, (all_gather(site.weight), numbers))
     w, groups = (w.mT, groups.mT) if transposed else (w, groups)
     name = f"int{min(width for width in _WIDTHS if width >= bits)}"
     scheme = Scheme(name, _tile(site.name, np.asarray(groups)), symmetric=low is None)

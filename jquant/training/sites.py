@@ -11,7 +11,7 @@ from jquant.array import QuantArray, is_packed
 from jquant.array.ops.decode import dequantize
 from jquant.config.config import ConfigLike
 from jquant.config.recipe import Recipe, recipe_for, training_config
-from jquant.quantizer.tree import Site, as_matrices, quantize_tree, schemes_of
+from jquant.quantizer.tree import Site, quantize_tree, schemes_of
 from jquant.training import named, rounding
 from jquant.training.fake import passing_through
 from jquant.training.rounding import Tracked
@@ -81,7 +81,7 @@ def pack_trained(
 
 
 def _pack(site: Site, recipe: Recipe, state: Tracked | None) -> QuantArray:
-    w, scale = as_matrices(site, site.weight), None
+    w, scale = site.view.matrices(site.weight), None
     if not jnp.isfinite(w).all():
         raise ValueError("its weight holds NaN or infinity, so training has diverged.")
     if site.kind == "embedding":

@@ -65,6 +65,13 @@ def refuse_dot_general(*hooks: object) -> None:
         )
 
 
+def is_plain(layer: Any, promote_dtype: Any) -> bool:
+    """Whether a Flax layer has no hook of its own."""
+    hooks = "dot_general", "dot_general_cls", "einsum_op", "promote_dtype"
+    usual = None, lax.dot_general, jnp.einsum, promote_dtype
+    return all(getattr(layer, hook, None) in usual for hook in hooks)
+
+
 def affine(
     x: jax.Array,
     weights: Sequence[tuple[QuantArray, jax.Array | None]],

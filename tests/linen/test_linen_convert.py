@@ -43,12 +43,12 @@ def transformer():
     return module, variables, jax.jit(module.apply)
 
 
-def test_known_layers_are_fused_and_a_custom_one_is_not(transformer):
+def test_flaxs_layers_and_a_custom_one_are_fused(transformer):
     module, variables, _ = transformer
     lines = notes(jquant.summary(variables))
-    assert [name for name, line in lines.items() if "not fused" in line] == ["mixer.w"]
+    assert "not fused" not in jquant.summary(variables)
     assert sum("int4-g32" in line for line in lines.values()) == 8
-    assert jax.jit(module.apply).lower(variables, IDS).as_text().count("custom_call @jquant") >= 4
+    assert jax.jit(module.apply).lower(variables, IDS).as_text().count("custom_call @jquant") >= 5
 
 
 def test_scan_copies_no_weights(transformer):
@@ -127,7 +127,7 @@ class Doubled(nn.Dense):
 
 
 class Odd(nn.Module):
-    """Reads parameters in every way that must not be fused, and has some that are not weights."""
+    """Reads parameters outside their layers, and has some that are not weights."""
 
     @nn.compact
     def __call__(self, ids):
@@ -138,9 +138,9 @@ class Odd(nn.Module):
         return jax.lax.dot(x[0], first.embedding) @ second.variables["params"]["embedding"].T
 
 
-def test_readers_outside_known_layers_get_floats():
+def test_products_are_fused_wherever_they_are_written():
     lines = notes(jquant.summary(convert_and_compare(Odd(), IDS)[1]))
-    assert {name for name in lines if "not fused" in lines[name]} == {"first", "second", "hook"}
+    assert not {name for name in lines if "not fused" in lines[name]}
     assert {name for name in lines if "skipped" in lines[name]} == {"conv", "position"}
     assert "int4" in lines["subclass"]
     config = {"rules": [{"match": "conv", "scheme": "int4", "method": "minmax"}]}

@@ -10,7 +10,7 @@ import jquant
 from benchmarks.flax_models import NnxTransformer, Size
 from jquant.nnx import quantize_model
 from tests.reference import normal, relative_error
-from tests.twins import notes, packed_slices, randomized, twin
+from tests.twins import decodes, notes, packed_slices, randomized, twin
 
 SIZE = Size(vocabulary=64, width=32, heads=2, depth=2)
 IDS = np.array([[3, 30, 7]])
@@ -38,9 +38,9 @@ def transformer():
     return convert_and_compare(lambda rngs: NnxTransformer(SIZE._replace(mixers=True), rngs), IDS)
 
 
-def test_known_layers_are_fused_and_custom_ones_are_not(transformer):
+def test_flaxs_layers_and_custom_ones_are_fused(transformer):
     lines = notes(jquant.summary(transformer))
-    assert [name for name in lines if "not fused" in lines[name]] == ["layers.mixer.w", "mixer.w"]
+    assert not decodes(lambda model: model(IDS), transformer)
     assert sum("int4-g32" in line for line in lines.values()) == 9
     assert isinstance(transformer, NnxTransformer)
     assert isinstance(transformer.embed, jquant.nnx.QuantEmbed)
@@ -115,7 +115,7 @@ def test_ties_subclasses_and_outside_readers():
     assert model.steps[0] is model.steps[2]
     lines = notes(jquant.summary(model))
     assert "tied to" in lines["table"] + lines["head"]
-    assert "not fused" in lines["steps.0"]
+    assert not decodes(lambda model: model(IDS), model)
     assert "skipped" in lines["steps.1"]
     table = model.table.embedding
     with pytest.warns(jquant.FallbackWarning, match="outside its layer"):

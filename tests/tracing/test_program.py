@@ -1,3 +1,5 @@
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,9 +12,11 @@ from tests.reference import normal
 
 
 def weight(w, cuts=(0, 1), axis=-2, stack=()):
-    shape = tuple(size for i, size in enumerate(w.shape) if i not in stack)
+    shape = [size for i, size in enumerate(w.shape) if i not in stack]
+    sides = math.prod(shape[cuts[0] : cuts[1]]), math.prod(shape[cuts[1] :])
+    packed = *(w.shape[i] for i in stack), *shape[: cuts[0]], *sides
     like = jax.ShapeDtypeStruct(w.shape, w.dtype)
-    return Weight("w", "linear", like, lambda: w, View(shape, cuts, axis), stack)
+    return Weight("w", "linear", like, lambda: w, View(w.shape, packed, axis, stack))
 
 
 def seen(model, weights, x):

@@ -68,7 +68,7 @@ class FloatModel:
     def _weight(self, info: TensorInfo) -> Weight:
         shape = info.shape[::-1] if info.kind == "linear" else info.shape
         kind, like = KINDS[info.kind], jax.ShapeDtypeStruct(shape, _FLOAT32)
-        view = View(shape, (0, 1), -1 if kind == "embedding" else -2)
+        view = View.plain(shape, -1 if kind == "embedding" else -2)
         read = functools.partial(self._read, info, None)
         return Weight(info.layer, kind, like, read, view)
 

@@ -91,7 +91,7 @@ def test_predicted_costs_are_near_the_measured_ones():
         return (x @ weights[0] + 0.1 * x @ weights[1]) / 8
 
     arrays = list(RNG.normal(size=(2, 64, 64)).astype(np.float32))
-    like, view = jax.ShapeDtypeStruct((64, 64), np.float32), View((64, 64), (0, 1))
+    like, view = jax.ShapeDtypeStruct((64, 64), np.float32), View.plain((64, 64))
     weights = [Weight("w", "linear", like, lambda w=w: w, view) for w in arrays]
     batches = list(RNG.normal(size=(32, 1, 64, 64)).astype(np.float32))
     scheme = jquant.Scheme.parse("int3")
