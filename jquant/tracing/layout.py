@@ -99,6 +99,16 @@ def position(ref: WeightRef, axis: int, wanted: Sequence[Digit]) -> Any:
     return ravel(terms, sizes(along(ref, axis)))
 
 
+def is_picked(ref: WeightRef, *axes: int) -> bool:
+    return any(digit in ref.picked for digit in along(ref, *axes))
+
+
+def array_of(ref: WeightRef, values: Labelled) -> jax.Array:
+    """The array that `ref` stands for, but for its factor, given the elements that it picks."""
+    array = values.spread(_joined(axes_of(ref))).reshape(ref.shape)
+    return array if ref.fill is None else jnp.where(ref.index < 0, float(ref.fill), array)
+
+
 def ravel(coordinates: Sequence[Any], shape: Sequence[int]) -> Any:
     """The flat index, for traced coordinates too."""
     flat = coordinates[0] if coordinates else np.int32(0)
