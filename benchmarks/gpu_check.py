@@ -125,10 +125,7 @@ def _race_experts(shape: tuple[int, int, int], rows: int, rotated_bytes: int) ->
     x, one = random_models.floats(rows, inputs), random_models.packed("int4", inputs, outputs)
     contenders = {
         "XLA bfloat16": (jax.lax.ragged_dot, random_models.floats(*shape)),
-        "int4": (
-            functools.partial(grouped_matmul, implementation="pallas"),
-            jax.tree.map(lambda part: np.stack([part] * count), one),
-        ),
+        "int4": (grouped_matmul, jax.tree.map(lambda part: np.stack([part] * count), one)),
     }
 
     def timer(product: Callable[..., jax.Array], weight: Any) -> timing.Timer:
@@ -162,8 +159,9 @@ def _strictly(check: Callable[[], str], interpret: bool) -> str:
 
 def report(options: argparse.Namespace) -> Iterator[str]:
     start, parts = time.monotonic(), [name for name in PARTS if name in options.only]
-    # A hundred tokens would take the interpreter minutes, so XLA stands in for it there.
-    interpreted = set(parts) - {"decode"} if options.interpret else set()
+    # A hundred tokens would take the interpreter minutes, so XLA stands in for it there. It does
+    # for the race of experts too, whose kernel `correctness` has.
+    interpreted = set(parts) - {"decode", "experts"} if options.interpret else set()
     jobs = [
         gpu_jobs.Job(part, name, functools.partial(_strictly, check, part in interpreted))
         for part in parts

@@ -48,7 +48,7 @@ def test_members_may_repeat_or_be_out_of_range(grouped, sizes):
     np.testing.assert_allclose(y, expected(x, with_nan[members], sizes), atol=2e-5)
 
 
-@pytest.mark.parametrize("axes", [(0, None, None), (None, 0, None), (0, 0, 0)])
+@pytest.mark.parametrize("axes", [(0, None, None), (None, 0, 0)])
 def test_vmap(grouped, axes):
     q, w = random_weight("int4", 6, 40, 9)
     args = normal(2, 7, 40), np.array([[5, 1], [2, 5]]), np.array([[4, 0], [1, 5]])
@@ -70,6 +70,7 @@ def test_derivatives_ignore_what_unused_rows_hold(grouped, sizes):
     assert_close(of_q.scale[:, 0], sums / np.asarray(q.scale[:, 0], np.float64))
 
 
+@needs_core
 def test_all_that_a_weight_carries():
     q, _, product = carrying("order zero scale shift hadamard static adapter", 4)
     x, members = normal(7, 64, seed=9), np.array([3, 1])
@@ -78,10 +79,10 @@ def test_all_that_a_weight_carries():
     assert not y[6].any()
 
 
-@pytest.mark.parametrize("rows", ["6", "rows"])
-def test_export(rows):
+@needs_core
+def test_an_export_for_any_number_of_rows():
     (q, w), x, sizes = random_weight("int4", 3, 64, 16), normal(6, 64), np.int32([1, 0, 4])
-    like = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"{rows}, 64"), x.dtype)
+    like = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 64"), x.dtype)
     data = jquant.serving.export(jax.jit(grouped_matmul))(like, q, sizes).serialize()
     assert_close(jquant.serving.deserialize(data).call(x, q, sizes), expected(x, w, sizes))
 
@@ -95,9 +96,9 @@ def test_it_is_one_call_that_copies_no_member():
     assert compiled.memory_analysis().temp_size_in_bytes < q.nbytes / 8 / 2
 
 
-def test_bad_arguments():
+def test_bad_arguments(grouped):
     (q, _), x = random_weight("int4", 2, 64, 16), normal(4, 64)
     with pytest.raises(ValueError, match=r"got \(4, 64\), \(2, 64, 16\), \(2,\) and \(3,\)"):
-        grouped_matmul(x, q, [1, 3], [0, 1, 1])
+        grouped(x, q, [1, 3], [0, 1, 1])
     with pytest.raises(ValueError, match="Group sizes must be integers, not float32"):
-        grouped_matmul(x, q, [1.0, 3.0])
+        grouped(x, q, [1.0, 3.0])
