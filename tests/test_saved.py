@@ -10,11 +10,12 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import torch
+from flax import nnx
 
 import jquant
 import torch_bridge
 from jquant.cpu import library
-from tests.golden import write
+from tests.golden import converted, write
 from tests.reference import relative_error
 from tests.test_golden import EXPECTED, GOLDEN, arrays_in, by_the_manual, product_by_the_manual
 
@@ -136,3 +137,37 @@ def test_torch_files(saved):
 def test_a_pickle_opens_in_a_process_that_has_imported_nothing(code, saved):
     program = f"saved = {str(saved)!r}; {code}"
     subprocess.run([sys.executable, "-c", program], cwd=GOLDEN.parents[1], check=True)
+
+
+CONVERTED = GOLDEN / "5d5044e" / "converted"
+
+
+@pytest.mark.filterwarnings("ignore:.*layers.w is decoded:jquant.FallbackWarning")
+def test_a_converted_linen_model_whose_custom_layers_were_packed_by_name():
+    module, want = converted.Linen(), np.load(CONVERTED / "outputs.npz")["linen"]
+    floats = jax.eval_shape(module.init, jax.random.key(0), converted.IDS)
+    # "w" was grouped along its outputs, and "linear" was left in float.
+    config = {"rules": [{"match": "linear", "scheme": None}, {"match": "*", "scheme": "int4"}]}
+    with ocp.StandardCheckpointer() as orbax:
+        _, target = jquant.linen.quantize_model(module, floats, config, converted.IDS)
+        with pytest.raises(ValueError, match="not_fused"):
+            orbax.restore(CONVERTED / "orbax", target)
+        floats["not_fused"] = orbax.metadata(CONVERTED / "orbax").item_metadata["not_fused"]
+        _, target = jquant.linen.quantize_model(module, floats, config, converted.IDS)
+        restored = orbax.restore(CONVERTED / "orbax", target)
+        for saved in restored, jquant.load(CONVERTED / "linen.safetensors"):
+            packed, variables = jquant.linen.quantize_model(module, saved, None, converted.IDS)
+            assert relative_error(jax.jit(packed.apply)(variables, converted.IDS), want) < 1e-5
+
+
+def test_a_converted_nnx_model():
+    like = jquant.nnx.quantize_model(
+        nnx.eval_shape(lambda: converted.nnx_model(nnx.Rngs(0))), "int4"
+    )
+    pickled = pickle.loads((CONVERTED / "nnx.pickle").read_bytes())
+    call = jax.jit(lambda model: model(converted.IDS))
+    with pytest.warns(jquant.FallbackWarning, match="decodes all of"):  # The custom layer's weight.
+        assert "custom_call" not in call.lower(pickled).as_text()  # It was converted for XLA.
+    again = pickle.loads(pickle.dumps(jquant.nnx.quantize_model(pickled, None)))
+    for model in jquant.load(CONVERTED / "nnx.safetensors", like=like), pickled, again:
+        assert relative_error(call(model), np.load(CONVERTED / "outputs.npz")["nnx"]) < 1e-5

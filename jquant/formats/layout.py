@@ -105,7 +105,7 @@ def _unpack_panels(words: Array, bits: int) -> Array:
 def _unpack_panel_outputs(words: Array, bits: int, outputs: Array) -> Array:
     panels, (panel, lane) = split_panels(words, bits), divmod(outputs[:, None], PANEL)
     codes = _read_planes(lambda word: panels[:, panel, word, lane].swapaxes(0, 1), bits, axis=-1)
-    return codes.reshape(len(outputs), len(words) * BLOCK).T
+    return codes.reshape(outputs.shape[0], len(words) * BLOCK).T
 
 
 def padded_size(shape: tuple[int, ...], bits: int) -> tuple[int, int]:

@@ -44,7 +44,7 @@ class Converted(Packed):
             return value
         notice_once(
             f"jquant decodes all of {value!r} for code outside its layer, which is slower than a "
-            "fused op. Read it in a method of the model, under jit."
+            "fused op. Read it under jit, in a method of what jquant.nnx.quantize_model returns."
         )
         return tracing.decoded(value, View.of(value, self.shape))
 

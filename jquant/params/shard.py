@@ -10,6 +10,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jquant.array import is_packed, trees, with_spec
 from jquant.array.sharding import placement
+from jquant.array.views import View
 from jquant.utils.errors import naming
 from jquant.utils.forks import check_not_forked
 
@@ -71,6 +72,10 @@ def placed_leaf(leaf: Any, sharding: NamedSharding | None) -> Any:
         return leaf
     if not is_packed(leaf):
         return placement.put(leaf, sharding.mesh, sharding.spec)
+    if leaf.ndim < len(sharding.spec) <= len((view := View.of(leaf)).shape):
+        # The spec of the float parameter that it is a reshape of.
+        names = [*sharding.spec, *[None] * (len(view.shape) - len(sharding.spec))]
+        sharding = NamedSharding(sharding.mesh, PartitionSpec(*view.packed_names(names)))
     shards = placement.shards_for(leaf.shape, leaf.spec.transposed, sharding)
     return placement.placed(leaf, sharding.mesh, shards)
 

@@ -100,7 +100,7 @@ def _multiply(equation: Any, operands: list[Any], side: int) -> list[Any]:
     if contraction := contraction_of(equation, side):
         y = ref.weight.multiply(ref, contraction, result, *others)
         if y is not None:
-            return [_finished(y, ref, result)]
+            return [_finished(y, ref, result, equation.params["out_sharding"] is not None)]
     others.insert(side, *_arrays([ref], [own], None if contraction else name))
     return _bind(equation, others)
 
@@ -113,16 +113,34 @@ def _arrays(values: Sequence[Any], variables: Sequence[Any], reader: str | None)
     ]
 
 
-def _finished(y: jax.Array, ref: WeightRef, like: Any) -> jax.Array:
-    """Times any factor, and of the type that the next equations were traced for, on a mesh too."""
+def _finished(y: jax.Array, ref: WeightRef, like: Any, asked: bool = False) -> jax.Array:
+    """Times any factor, and of the type that the next equations were traced for.
+
+    The result of an `unplaced` weight lies as the op left it, unless the model `asked` otherwise.
+    """
     y = y if ref.factor is None else y * ref.factor
     y = y if y.dtype == like.dtype else y.astype(like.dtype)
     if like.sharding.mesh.empty:
         return y
-    if placement.typed_axes(y) != placement.axes_of(like.sharding.spec, like.ndim):
-        y = jax.sharding.reshard(y, like.sharding)
+    y = y if ref.unplaced and not asked else _placed(y, like)
     missing = like.manual_axis_type.varying - jax.typeof(y).manual_axis_type.varying
     return lax.pcast(y, tuple(sorted(missing)), to="varying") if missing else y
+
+
+def _placed(x: Any, like: Any) -> Any:
+    """As the trace has it on Explicit axes, which branches and loops must agree on."""
+    if not isinstance(x, jax.Array) or not like.sharding.mesh.explicit_axes:
+        return x
+    is_same = placement.typed_axes(x) == placement.axes_of(like.sharding.spec, like.ndim)
+    return x if is_same else jax.sharding.reshard(x, like.sharding)
+
+
+def _body(closed: Any, *args: Any) -> list[Any]:
+    return list(map(_placed, evaluate(closed, *args), closed.out_avals))
+
+
+def _carry(operands: Sequence[Any], variables: Sequence[Any], loop: str) -> list[Any]:
+    return list(map(_placed, _arrays(operands, variables, loop), map(type_of, variables)))
 
 
 def _looping(values: Sequence[Any]) -> list[Any]:
@@ -153,7 +171,7 @@ def _remat(equation: Any, operands: list[Any], *, jaxpr: Any, **params: Any) -> 
 
 def _cond(equation: Any, operands: list[Any], *, branches: Any, **params: Any) -> list[Any]:
     index, *rest = operands
-    bodies = [functools.partial(evaluate, branch, *rest) for branch in branches]
+    bodies = [functools.partial(_body, branch, *rest) for branch in branches]
     if (platforms := params.get("branches_platforms")) is None:
         return lax.switch(index, bodies)
     pairs = zip(platforms, bodies, strict=True)
@@ -167,8 +185,8 @@ def _while(equation: Any, operands: list[Any], **params: Any) -> list[Any]:
     consts = _looping(operands[:fixed])
     return lax.while_loop(
         lambda carry: evaluate(params["cond_jaxpr"], *consts[:tested], *carry)[0],
-        lambda carry: evaluate(params["body_jaxpr"], *consts[tested:], *carry),
-        _arrays(operands[fixed:], equation.invars[fixed:], "while"),
+        lambda carry: _body(params["body_jaxpr"], *consts[tested:], *carry),
+        _carry(operands[fixed:], equation.invars[fixed:], "while"),
     )
 
 
@@ -186,10 +204,10 @@ def _scan(equation: Any, operands: list[Any], *, jaxpr: Any, **params: Any) -> l
         return stack.replace(index=x, shape=stack.shape[1:], axes=stack.axes[1:])
 
     def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = evaluate(jaxpr, *operands[:fixed], *carry, *map(member, stacks, xs))
+        results = _body(jaxpr, *operands[:fixed], *carry, *map(member, stacks, xs))
         return results[:carried], results[carried:]
 
-    first = _arrays(operands[fixed:whole], equation.invars[fixed:whole], "scan")
+    first = _carry(operands[fixed:whole], equation.invars[fixed:whole], "scan")
     xs = [x.index if is_ref(x) else x for x in stacks]
     options = {name: params[name] for name in ("length", "reverse", "unroll")}
     carry, ys = lax.scan(step, first, xs, **options)

@@ -27,7 +27,7 @@ Digits = tuple[Digit, ...]
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["weight", "index", "factor"],
-    meta_fields=["shape", "dtype", "axes", "picked", "looked_up", "fill", "in_loop"],
+    meta_fields=["shape", "dtype", "axes", "picked", "looked_up", "fill", "in_loop", "unplaced"],
 )
 @dataclasses.dataclass(frozen=True, eq=False)
 class WeightRef:
@@ -47,6 +47,7 @@ class WeightRef:
         fill: What the array holds where `index` is negative, if that can be. It is text, since NaN
             would not equal itself.
         in_loop: Whether it has entered the body of a loop.
+        unplaced: Whether the jaxpr's types leave out how the weight is split over a mesh.
     """
 
     weight: Any
@@ -59,6 +60,7 @@ class WeightRef:
     looked_up: Digits = ()
     fill: Any = None
     in_loop: bool = False
+    unplaced: bool = False
 
     @classmethod
     def whole(cls, weight: Any, shape: Shape, dtype: np.dtype) -> "WeightRef":

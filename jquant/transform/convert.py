@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jquant.array import trees
+from jquant.array import is_packed, trees
 from jquant.array.ops.matmul import Precision, check_options
 from jquant.array.sharding import placement
 from jquant.array.views import View
@@ -96,7 +97,7 @@ def survey(
     """How the example call uses each parameter, and that call's trace. Nothing is computed."""
     likes = [parameter.like for parameter in parameters]
     try:
-        traced = tracing.trace(lambda arrays: model(arrays, _as_data(example)), likes)
+        traced = tracing.trace(lambda arrays: model(arrays, as_data(example)), likes)
     except tracing.NEEDS_VALUES:  # The model takes some of its arrays for constants.
         traced = tracing.trace(lambda arrays: model(arrays, concrete(example)), likes)
     uses = [Uses(like.shape, _split_axes(p)) for p, like in zip(parameters, likes, strict=True)]
@@ -152,14 +153,15 @@ def concrete(tree: Any) -> Any:
     return jax.tree.map(fill, tree) if is_abstract else tree
 
 
-def _as_data(example: tuple) -> tuple:
-    """As `jit` would trace it. An index that was a constant would look like a layer's number."""
+def as_data(tree: Any) -> Any:
+    """As `jit` would trace its arrays. An index that was a constant would look like a layer's."""
 
     def traced(leaf: Any) -> Any:
-        is_array = hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.integer)
-        return jax.lax.optimization_barrier(jnp.asarray(leaf)) if is_array else leaf
+        is_array = isinstance(leaf, jax.Array | np.ndarray | np.number)
+        is_data = is_array and jnp.issubdtype(leaf.dtype, jnp.number)
+        return jax.lax.optimization_barrier(jnp.asarray(leaf)) if is_data else leaf
 
-    return jax.tree.map(traced, concrete(example))
+    return jax.tree.map(traced, concrete(tree), is_leaf=is_packed)
 
 
 def _split_axes(parameter: Parameter) -> set[int]:

@@ -13,7 +13,15 @@ from jquant.config.config import ConfigLike
 from jquant.params import report
 from jquant.quantizer.tree import Packer
 from jquant.transform import tracing
-from jquant.transform.convert import Parameter, Request, concrete, convert, is_matrix, survey
+from jquant.transform.convert import (
+    Parameter,
+    Request,
+    as_data,
+    concrete,
+    convert,
+    is_matrix,
+    survey,
+)
 from jquant.transform.packed import Options
 from jquant.transform.tracing import Packed
 
@@ -72,11 +80,12 @@ def quantize_function(
             "such as `module.apply`, or `lambda model, x: model(x)`, and then the parameters."
         )
     request = Request.of(config, example_args, implementation, precision, calibrate, key, donate)
+    params = _with_leaves(params, _unwrapped(params))
     parameters = _parameters(params, is_matrix)
 
     def model(arrays: Sequence[Any], args: tuple) -> Any:
-        given = _with_leaves(params, dict(zip(parameters, arrays, strict=True)))
-        return fn(concrete(given), *args, **concrete(example_kwargs))
+        given = as_data(_with_leaves(params, dict.fromkeys(parameters, 0)))
+        return _call(fn, given, parameters, arrays, args, concrete(example_kwargs))
 
     listed = list(parameters.values())
     outcomes = convert(model, listed, *survey(model, listed, request.example), request)
@@ -99,17 +108,28 @@ def _transformed(fn: Callable[..., Any], options: Options) -> Callable[..., Any]
     @functools.wraps(fn, updated=())
     def transformed(params: Any, /, *args: Any, **kwargs: Any) -> Any:
         found = _parameters(params, is_packed)
-
-        def call(arrays: Sequence[Any]) -> Any:
-            given = _with_leaves(params, dict(zip(found, arrays, strict=True)))
-            # Parameters that are only handed back, as a loop's state may be, stay packed.
-            packed = {id(a): p.weight for a, p in zip(arrays, found.values(), strict=True)}
-            return jax.tree.map(lambda y: packed.get(id(y), y), fn(given, *args, **kwargs))
-
         weights = [Packed(trees.dotted(at), q, View.of(q), options) for at, q, _ in found.values()]
-        return tracing.run_or_decode(call, weights)
+        return tracing.run_or_decode(
+            lambda arrays: _call(fn, params, found, arrays, args, kwargs), weights
+        )
 
     return transformed
+
+
+def _call(
+    fn: Callable[..., Any],
+    params: Any,
+    found: Mapping[int, Parameter],
+    arrays: Sequence[Any],
+    args: tuple,
+    kwargs: Mapping[str, Any],
+) -> Any:
+    """With arrays in these parameters' places. One that is only handed back stays as it was."""
+    result = fn(_with_leaves(params, dict(zip(found, arrays, strict=True))), *args, **kwargs)
+    given = {id(array): each.weight for array, each in zip(arrays, found.values(), strict=True)}
+    if not any(id(leaf) in given for leaf in jax.tree.leaves(result)):
+        return result
+    return jax.tree.map(lambda leaf: given.get(id(leaf), leaf), result)
 
 
 def _parameters(params: Any, wanted: Callable[[Any], bool]) -> dict[int, Parameter]:
@@ -119,6 +139,12 @@ def _parameters(params: Any, wanted: Callable[[Any], bool]) -> dict[int, Paramet
         for at, (keys, leaf) in enumerate(trees.flatten(params)[0])
         if wanted(leaf)
     }
+
+
+def _unwrapped(params: Any) -> dict[int, jax.Array]:
+    """The arrays in leaves such as Keras's variables, which `jit` would not take."""
+    leaves = enumerate(leaf for _, leaf in trees.flatten(params)[0])
+    return {at: leaf.__jax_array__() for at, leaf in leaves if hasattr(type(leaf), "__jax_array__")}
 
 
 def _with_leaves(params: Any, changed: Mapping[int, Any]) -> Any:

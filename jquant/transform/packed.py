@@ -66,16 +66,14 @@ class PackedWeight:
 
     def read(self, ref: WeightRef, reader: str | None) -> jax.Array:
         q = self.q.astype(ref.dtype)
-        sides = [axis for axis in (q.ndim - 2, q.ndim - 1) if _is_picked(ref, axis)]
+        sides = [axis for axis in (q.ndim - 2, q.ndim - 1) if layout.is_picked(ref, axis)]
         # To give some rows is what a table is for, unless they are then a product's matrix.
         if reader and (not sides or reader == PARTIAL_PRODUCT):
             self.report(f"decoded for {reader}")
         values = _rows(q, ref, sides[0]) if sides else _members(q, ref)
         for digit in (digit for digit in ref.picked if digit in values.digits):
             values = _chosen(values, ref, digit)
-        wanted = sum(layout.axes_of(ref), ())
-        array = values.spread(wanted).reshape(ref.shape)
-        return array if ref.fill is None else jnp.where(ref.index < 0, float(ref.fill), array)
+        return layout.array_of(ref, values)
 
     def split(self, axes: dict[int, Axes], mesh: Any) -> "tuple[PackedWeight, Any] | None":
         q, spec = self.q, placement.spec_of([axes.get(axis, ()) for axis in range(self.q.ndim)])
@@ -162,14 +160,13 @@ def _one_stack(q: QuantArray, ref: WeightRef, wanted: Digits) -> tuple[QuantArra
 
 def _merged(part: jax.Array, counts: Sequence[int], lengths: Sequence[int]) -> jax.Array:
     rank, rest = len(counts), part.shape[len(counts) :]
-    if math.prod(counts) > 1:
-        part = part.reshape(*np.ravel([counts, lengths], "F"), *rest)
-        part = jnp.moveaxis(part, range(0, 2 * rank, 2), range(rank))
-    return part.reshape(-1, *rest)
-
-
-def _is_picked(ref: WeightRef, *axes: int) -> bool:
-    return any(digit in ref.picked for digit in layout.along(ref, *axes))
+    if math.prod(counts) == 1:
+        return part.reshape(-1, *rest)
+    axes, mesh = placement.typed_axes(part), placement.mesh_of(part)
+    lies = jax.NamedSharding(mesh, placement.spec_of([sum(axes[:rank], ()), *axes[rank:]]))
+    part = part.reshape(*np.ravel([counts, lengths], "F"), *rest)
+    part = jnp.moveaxis(part, range(0, 2 * rank, 2), range(rank))
+    return part.reshape(-1, *rest, out_sharding=lies if mesh.explicit_axes else None)
 
 
 def _places(ref: WeightRef, *axes: int) -> Digits:
@@ -189,7 +186,7 @@ def _rows(q: QuantArray, ref: WeightRef, side: int) -> Labelled:
 def _members(q: QuantArray, ref: WeightRef) -> Labelled:
     """Decodes the members that are picked, or else all."""
     stack, matrix = range(q.ndim - 2), layout.along(ref, q.ndim - 2, q.ndim - 1)
-    if not _is_picked(ref, *stack):
+    if not layout.is_picked(ref, *stack):
         return Labelled(dequantize(q), layout.along(ref, *stack) + matrix)
     places = _places(ref, *stack)
     merged, index = _one_stack(q, ref, places)

@@ -12,7 +12,7 @@ from jquant.array.ops.decode import dequantize
 from jquant.array.sharding import placement
 from jquant.array.views import View
 from jquant.tracing.interpreter import evaluate
-from jquant.tracing.refs import WeightRef
+from jquant.tracing.refs import WeightRef, is_ref
 from jquant.transform.packed import Options, PackedWeight
 from jquant.utils.errors import naming, notice_once, printable
 from jquant.utils.forks import check_not_forked
@@ -24,13 +24,20 @@ NEEDS_VALUES = jax.errors.JAXTypeError, jax.errors.JAXIndexError
 
 
 class Trace(NamedTuple):
-    """A jaxpr of the weights alone. It closes over all else, so any argument may be static."""
+    """A jaxpr of the weights alone. It closes over all else, so any argument may be static.
+
+    Attributes:
+        unplaced: Whether the stand-ins were whole on each device, though the weights are split.
+    """
 
     jaxpr: Any
     rebuild: Callable[[Sequence[Any]], Any]
+    unplaced: bool = False
 
     def arrays(self, weights: Sequence[Any]) -> list[Any]:
         """The results that `rebuild` takes. Each weight is an array or a `WeightRef`."""
+        if self.unplaced:
+            weights = [w.replace(unplaced=True) if is_ref(w) else w for w in weights]
         return evaluate(self.jaxpr, *weights)
 
 
@@ -56,6 +63,19 @@ def decoded(q: QuantArray, view: View) -> jax.Array:
 
 
 def trace(call: Call, likes: Sequence[Any]) -> Trace:
+    """On Explicit axes, JAX refuses a float op whose result could lie in several ways, unless the
+    model gives `out_sharding`. Packed ops need none, so such a model is traced with whole weights.
+    """
+    try:
+        return _trace(call, likes)
+    except Exception:  # JAX has no public name for that error.
+        if not any(like.sharding and any(like.sharding.spec) for like in likes):
+            raise
+    whole = [jax.ShapeDtypeStruct(like.shape, like.dtype) for like in likes]
+    return _trace(call, whole)._replace(unplaced=True)
+
+
+def _trace(call: Call, likes: Sequence[Any]) -> Trace:
     results: list[Any] = []
 
     def traced(*weights: Any) -> list[Any]:

@@ -1,3 +1,7 @@
+import subprocess
+import sys
+from pathlib import Path
+
 import flax.serialization
 import jax
 import jax.numpy as jnp
@@ -141,3 +145,88 @@ def test_mistakes(transformer):
         transformer.layers.up(normal(1, 32))
     with pytest.raises(ValueError, match=r"jquant\.linen\.quantize_model"):
         quantize_model({}, "int4")
+
+
+class Custom(nnx.Module):
+    """Its weights have no telling names, and it keeps state in itself and in an argument."""
+
+    def __init__(self, rngs):
+        self.rows, self.head = (nnx.Param(jax.random.normal(rngs(), (48, 32))) for _ in range(2))
+        self.layer, self.calls = nnx.Linear(32, 32, rngs=rngs), nnx.Variable(jnp.zeros(()))
+
+    def step(self, ids, cache, *, scale):
+        self.calls[...] += 1
+        cache[...] = self.layer(self.rows[ids])
+        return scale * cache[...] @ self.head.T
+
+
+def test_an_example_call_shows_each_use_and_state_is_kept():
+    model, cache = build(Custom), nnx.Cache(jnp.zeros((1, 3, 32)))
+    with pytest.warns(jquant.FallbackWarning, match="75% .* no example call"):
+        quantize_model(model, SCHEME)
+    converted = quantize_model(model, SCHEME, IDS, cache, method="step", scale=2)
+    assert not cache[...].any()
+    definition, floats = nnx.split(model)
+    reference = nnx.merge(definition, twin(floats, nnx.state(converted)), copy=True)
+    step, theirs = lambda model, cache: model.step(IDS, cache, scale=3), nnx.clone(cache)
+    assert not decodes(step, converted, cache)
+    assert relative_error(nnx.jit(step)(converted, cache), step(reference, theirs)) < 2e-6
+    assert relative_error(cache[...], theirs[...]) < 2e-6
+    assert converted.calls[...] == reference.calls[...] == model.calls[...] + 1
+
+
+class Log:
+    def __init__(self):
+        self.seen = []
+
+
+class Imperative(nnx.Module):
+    def __init__(self, rngs):
+        self.layer = nnx.Linear(32, 32, rngs=rngs)
+
+    def __call__(self, x, seen):
+        y = self.layer(x)
+        getattr(seen, "seen", seen).append(y)
+        return y
+
+    def keeping(self, x):
+        self.y = nnx.Intermediate(self.layer(x))
+
+    def until_small(self, x):
+        while jnp.abs(x).max() > 1:
+            x = self.layer(x) / 100
+        return x
+
+
+def test_methods_keep_their_effects_on_python_objects():
+    model, x = quantize_model(build(Imperative), SCHEME), normal(2, 32)
+    want = x @ jquant.dequantize(model.layer.kernel.get_value()) + model.layer.bias[...]
+
+    def effects(model, x):
+        log, items = Log(), []
+        model(x, log), model(x, items), model.keeping(x)
+        return log.seen[0], items[0], model.y[...]
+
+    assert not decodes(effects, model, x)
+    for results in jax.jit(effects)(model, x), effects(model, x):
+        assert all(relative_error(result, want) < 2e-6 for result in results)
+    assert relative_error(model.until_small(x), want / 100) < 2e-6
+
+
+FRESH = """
+import sys, jax, numpy as np, jquant
+from flax import nnx
+from benchmarks.flax_models import NnxTransformer, Size
+
+shapes = nnx.eval_shape(lambda: NnxTransformer(Size(64, 32, 2, 2, True), nnx.Rngs(0)))
+model = jquant.load(sys.argv[1], like=jquant.nnx.quantize_model(shapes, "int4"))
+assert not [a for a in jax.live_arrays() if a.dtype == np.float32 and a.size >= 32 * 32]
+np.save(sys.argv[2], nnx.jit(lambda model, x: model(x))(model, np.array([[3, 30, 7]])))
+"""
+
+
+def test_a_fresh_process_loads_a_model_and_builds_no_floats(transformer, tmp_path):
+    jquant.save(tmp_path / "model", transformer)
+    command = [sys.executable, "-c", FRESH, tmp_path / "model", tmp_path / "y.npy"]
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), call(transformer, IDS))

@@ -127,7 +127,7 @@ def _take_inputs(q: QuantArray, indices: jax.Array) -> jax.Array:
         # An input depends on its whole Hadamard block, so this is [indices * side, out].
         blocks = _stored_inputs(q, (indices[:, None] // side * side + jnp.arange(side)).ravel())
         blocks = rotated(blocks, side, axis=0)
-        values = blocks[jnp.arange(len(indices)) * side + indices % side]
+        values = blocks[jnp.arange(indices.size) * side + indices % side]
     else:
         values = _stored_inputs(q, indices)
     return values if q.input_scale is None else values * q.input_scale[indices]
@@ -138,7 +138,7 @@ def _stored_inputs(q: QuantArray, indices: jax.Array) -> jax.Array:
     at = indices if q.order is None else jnp.argsort(q.order)[indices]
     # Inputs share words, so the block of each is unpacked whole: [indices, 32, padded out].
     blocks = LAYOUTS[q.spec.layout].unpack(q.codes[at // BLOCK, None], q.scheme.bits)
-    codes = blocks[jnp.arange(len(at)), at % BLOCK, :outputs]
+    codes = blocks[jnp.arange(at.size), at % BLOCK, :outputs]
 
     def spread(grid: jax.Array, rows: int, columns: int) -> jax.Array:
         return _repeat(grid[at // rows], columns, outputs, axis=1)
