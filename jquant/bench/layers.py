@@ -15,7 +15,8 @@ from jquant.calibration.walk import Stream, walk
 from jquant.config.rules import canonical
 from jquant.models.calibration.calibrate import float_logits
 from jquant.models.language_model import LanguageModel
-from jquant.tracing.program import Weight, program_of
+from jquant.tracing.members import Weight
+from jquant.tracing.program import program_of
 
 
 def errors_by_layer(
@@ -49,7 +50,7 @@ def _outputs(lm: LanguageModel, ids: np.ndarray) -> Iterator[tuple[str, jax.Arra
         return float_logits(lm._model, params, ids)
 
     program = program_of(model, weights, ids[None])
-    stream = Stream.of_floats(program, [ids[None]], weights)
+    stream = Stream(program, [ids[None]])
     for products in walk(program, [stream]):
         for product in products:
             weight = weights[product.weight]

@@ -4,6 +4,7 @@ The float model and the quantized one run side by side. Each layer is moved towa
 would give the float model's outputs from the quantized model's inputs, and is then rounded.
 """
 
+import collections
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -11,20 +12,25 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jquant.array import QuantArray, with_spec
 from jquant.array.ops.decode import dequantize
-from jquant.calibration.compensation import quantize_compensated
-from jquant.calibration.moments import Moments, Streams
+from jquant.calibration.compensation import Curvature, quantize_compensated
+from jquant.calibration.moments import Moments, Streams, curvature_of_rows
 from jquant.calibration.observers import fit_inputs
 from jquant.calibration.walk import Stream, walk
 from jquant.formats.activations import unobserved
 from jquant.formats.scheme import FOREIGN_METHODS, Scheme, needs_data
 from jquant.quantizer.inputs import Inputs
 from jquant.quantizer.tree import quantize_layer
-from jquant.tracing.program import Product, Weight, program_of
+from jquant.tracing.members import Weight
+from jquant.tracing.program import Product, program_of
 from jquant.utils.errors import naming, printable
 from jquant.utils.progress import Progress
+
+# A fit to fewer rows than this is no better than plain rounding.
+_LEAST_ROWS = 16
 
 
 class _Matrix(NamedTuple):
@@ -34,12 +40,33 @@ class _Matrix(NamedTuple):
     member: int
     scheme: Scheme
 
+    @property
+    def name(self) -> str:
+        return self.weight.name + f".{self.member}" * (self.weight.members > 1)
+
+    @property
+    def keeps_codes(self) -> bool:
+        """Whether its scheme has a way to round that must not be changed."""
+        return self.scheme.method in FOREIGN_METHODS or self.scheme.rounding == "stochastic"
+
     def read(self) -> jax.Array:
         return self.weight.matrix(self.member)
 
     def rounded(self, key: jax.Array | None, inputs: Inputs | None = None) -> QuantArray:
-        name = self.weight.name + f".{self.member}" * (self.weight.members > 1)
-        return quantize_layer(name, self.read(), self.scheme, -2, key, inputs)
+        return quantize_layer(self.name, self.read(), self.scheme, -2, key, inputs)
+
+    def fitted(
+        self, inputs: Inputs | None, curvature: Curvature, moments: Moments | None = None
+    ) -> QuantArray:
+        """With `moments`, it first moves to make up for the layers before it."""
+        w = self.read() if inputs is None else inputs.map_weight(self.read())
+        # A table that is also looked up has to stay where it is. NaN is refused below.
+        if moments and self.weight.kind == "linear" and jnp.isfinite(w).all():
+            w += moments.correction(w)
+        scheme = dataclasses.replace(self.scheme, activations=None)
+        with naming(self.weight.name):
+            q = quantize_compensated(w, curvature, scheme)
+        return q if inputs is None else inputs.attach(q)
 
 
 def calibrate(
@@ -71,44 +98,83 @@ def calibrate(
         if progress is not None:
             progress(matrices[at].weight.name, q.size, total)
 
-    streams = Streams(Stream.of_floats(program, batches, weights), Stream(program, batches, so_far))
-    for products in walk(program, streams):
+    streams = Streams(Stream(program, batches), Stream(program, batches, so_far))
+    # The inputs parts of the experts that have had too few rows.
+    waiting: dict[tuple[int, int], Inputs | None] = {}
+    for group in walk(program, streams):
+        if not (products := [product for product in group if product.matrix not in packed]):
+            continue
         siblings = [matrices[product.matrix] for product in products]
-        for product, q in zip(products, _fit(siblings, products, streams, key), strict=True):
-            keep(product.matrix, q)
-    for at, matrix in missed.items():
-        keep(at, matrix.rounded(key))
+        parts = _observe(siblings, products, streams.ideal)
+        fit = _fit_routed if products[0].route else _fit
+        found = fit(siblings, products, parts, streams, key)
+        for product, inputs, q in zip(products, parts, found, strict=True):
+            if q is None:
+                waiting[product.matrix] = inputs
+            else:
+                keep(product.matrix, q)
+    starved = {at: matrices[at] for at in sorted(waiting) if at not in packed}
+    _report_starved(list(starved.values()))
+    for at, matrix in (missed | starved).items():
+        keep(at, matrix.rounded(key, waiting.get(at)))
     return [_stacked(w, [packed[i, m] for m in range(w.members)]) for i, w in enumerate(weights)]
+
+
+def _observe(
+    siblings: Sequence[_Matrix], products: Sequence[Product], ideal: Stream
+) -> list[Inputs | None]:
+    """The inputs parts of matrices that have one input, such as a block's q, k and v.
+
+    Experts are observed on all their rows together, as a few rows' peak would clip later ones.
+    """
+    schemes = [matrix.scheme for matrix in siblings]
+    with naming(siblings[0].weight.name):
+        _check_finite(rows := ideal.rows(products[0]))
+        if all(scheme.activations is None for scheme in schemes):
+            return [None] * len(siblings)
+        if any(map(needs_data, schemes)):
+            rows += ideal.rows_of_reuses(products)
+        floats = [matrix.read() for matrix in siblings]
+        return fit_inputs(rows, floats, schemes, products[0].after_norm)
 
 
 def _fit(
     siblings: Sequence[_Matrix],
     products: Sequence[Product],
+    parts: Sequence[Inputs | None],
     streams: Streams,
     key: jax.Array | None,
-) -> Iterator[QuantArray]:
-    """Packs matrices that have one input, such as a block's q, k and v."""
-    first, floats = products[0], [matrix.read() for matrix in siblings]
-    with naming(siblings[0].weight.name):
-        _check_finite(rows := streams.ideal.rows(first))
-        if any(needs_data(matrix.scheme) for matrix in siblings):
-            rows += streams.ideal.rows_of_reuses(products)
-        parts = fit_inputs(rows, floats, [matrix.scheme for matrix in siblings], first.after_norm)
+) -> Iterator[QuantArray | None]:
     shared: dict[Any, Moments] = {}
-    for matrix, product, w, inputs in zip(siblings, products, floats, parts, strict=True):
-        scheme = dataclasses.replace(matrix.scheme, activations=None)
-        if scheme.method in FOREIGN_METHODS or scheme.rounding == "stochastic":
-            yield matrix.rounded(key, inputs)
-            continue
+    for matrix, product, inputs in zip(siblings, products, parts, strict=True):
         own = Moments(streams, product, inputs)
         moments = shared.setdefault((id(inputs), product.residual), own)
-        w = w if inputs is None else inputs.map_weight(w)
-        # A table that is also looked up has to stay where it is. NaN is refused below.
-        if matrix.weight.kind == "linear" and jnp.isfinite(w).all():
-            w += moments.correction(w)
-        with naming(matrix.weight.name):
-            q = quantize_compensated(w, moments.curvature, scheme)
-        yield q if inputs is None else inputs.attach(q)
+        if matrix.keeps_codes:
+            yield matrix.rounded(key, inputs)
+        else:
+            yield matrix.fitted(inputs, moments.curvature, moments)
+
+
+def _fit_routed(
+    siblings: Sequence[_Matrix],
+    products: Sequence[Product],
+    parts: Sequence[Inputs | None],
+    streams: Streams,
+    key: jax.Array | None,
+) -> Iterator[QuantArray | None]:
+    """Fits each expert to the rows that the quantized model sends it. None if those are too few.
+
+    The float model may route them otherwise, so there are no outputs of its own to move toward.
+    """
+    rows, members = streams.real.routed(products[0])
+    for matrix, inputs in zip(siblings, parts, strict=True):
+        own = rows[(members == matrix.member).any(0)]
+        if matrix.keeps_codes:
+            yield matrix.rounded(key, inputs)
+        elif len(own) < _LEAST_ROWS:
+            yield None
+        else:
+            yield matrix.fitted(inputs, curvature_of_rows(own, inputs))
 
 
 def _check_finite(rows: Sequence[jax.Array]) -> None:
@@ -133,6 +199,20 @@ def _report_missed(matrices: Sequence[_Matrix]) -> None:
     if names:
         listed = printable(", ".join(names)) or "The weight"
         warnings.warn(f"{listed}: rounded without calibration, as {cause}.", stacklevel=2)
+
+
+def _report_starved(matrices: Sequence[_Matrix]) -> None:
+    members = collections.defaultdict(list)
+    for matrix in matrices:
+        at = np.unravel_index(matrix.member, matrix.weight.stack_shape)
+        members[matrix.weight.name].append(f"[{', '.join(map(str, at))}]")
+    if members:
+        listed = printable("; ".join(f"{name} {' '.join(each)}" for name, each in members.items()))
+        warnings.warn(
+            f"{listed}: rounded without calibration, as the batches send each of these experts no "
+            f"rows, or fewer than {_LEAST_ROWS}. Give more batches, or more varied ones.",
+            stacklevel=2,
+        )
 
 
 def _stacked(weight: Weight, members: Sequence[QuantArray]) -> QuantArray:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jquant.calibration.compensation import Curvature, curvature_of
 from jquant.calibration.walk import Stream
@@ -14,6 +15,7 @@ from jquant.tracing.program import Product
 
 # A symmetric product is computed in strips of this many rows, above the diagonal only.
 _STRIP = 384
+_CHUNK = 512
 
 _matmul = functools.partial(jnp.matmul, precision="highest")
 
@@ -79,12 +81,25 @@ def _tempered(x: jax.Array, sums: jax.Array) -> jax.Array:
     return x * jnp.where((sizes > usual) & (usual > 0), usual / sizes, 1)
 
 
-def measure_curvature(batches: Sequence[jax.Array]) -> Curvature:
+def measure_curvature(batches: Sequence[jax.Array], rows: int | None = None) -> Curvature:
+    """`rows` is how many are real, if the batches are padded with zeros."""
     upper: Any = 0.0
     for x in batches:
         upper = (upper + _upper_square(x) / len(batches)).block_until_ready()
-    rows = sum(x.size for x in batches) // len(upper)
+    rows = rows or sum(x.size for x in batches) // len(upper)
     return curvature_of(jnp.triu(upper) + jnp.triu(upper, 1).T, rows)
+
+
+def curvature_of_rows(rows: np.ndarray, inputs: Inputs | None) -> Curvature:
+    """Of [rows, in]. They are taken in chunks of one size, so that no count is compiled for."""
+    chunks = []
+    for start in range(0, len(rows), _CHUNK):
+        chunk = rows[start : start + _CHUNK]
+        x = jnp.asarray(np.pad(chunk, [(0, _CHUNK - len(chunk)), (0, 0)]))
+        # A shift would move the padding away from zero.
+        is_real = np.arange(_CHUNK)[:, None] < len(chunk)
+        chunks.append(x if inputs is None else inputs.map_inputs(x) * is_real)
+    return measure_curvature(chunks, len(rows))
 
 
 def _in_halves(inputs: Sequence[jax.Array], lost: Iterable[jax.Array]) -> list[jax.Array]:

@@ -20,7 +20,8 @@ from jquant.calibration.walk import Stream, walk
 from jquant.formats.scheme import Scheme
 from jquant.quantizer.quantize import quantize_weighted
 from jquant.tracing.jaxpr import type_of
-from jquant.tracing.program import Program, Step, Weight, program_of
+from jquant.tracing.members import Weight
+from jquant.tracing.program import Program, Step, program_of
 from jquant.utils.progress import Progress
 
 # Each scheme is tried on this many of a layer's outputs.
@@ -37,13 +38,13 @@ class _Gradients:
     """
 
     def __init__(self, program: Program, weights: Sequence[Weight]) -> None:
-        self._program, self._weights = program, weights
+        self._program = program
         self.inputs = [np.zeros(weight.size[0]) for weight in weights]
         self.outputs = [np.zeros(weight.size[1]) for weight in weights]
         self.lookups = np.zeros(len(weights))
 
     def add(self, ids: np.ndarray, key: jax.Array) -> None:
-        stream = Stream.of_floats(self._program, [ids], self._weights)
+        stream = Stream(self._program, [ids])
         for step in self._program.steps:
             stream.advance(step)
         (logits,) = self._program.outputs
@@ -54,8 +55,8 @@ class _Gradients:
                 self.inputs[product.weight] += squares[0]
                 self.outputs[product.weight] += squares[1]
             for var, gradient in self._pulled_back(step, stream, gradients):
-                if places := self._program.places.get(var):
-                    self.lookups[places.weight] += jnp.vdot(gradient, gradient)
+                if ref := self._program.refs.get(var):
+                    self.lookups[ref.weight] += jnp.vdot(gradient, gradient)
                 else:
                     gradients[var] = gradients[var] + gradient if var in gradients else gradient
 
@@ -63,9 +64,7 @@ class _Gradients:
         self, step: Step, stream: Stream, gradients: dict[Var, jax.Array]
     ) -> Iterator[tuple[Var, jax.Array]]:
         def varies(var: Var) -> bool:
-            fixed = var in self._program.constants or (
-                step.products and var in self._program.places
-            )
+            fixed = var in self._program.constants or (step.products and var in self._program.refs)
             return not fixed and jnp.issubdtype(type_of(var).dtype, jnp.floating)
 
         known = {i: gradients.pop(var) for i, var in enumerate(step.outputs) if var in gradients}
@@ -110,7 +109,7 @@ def _importances(
     program: Program, weights: Sequence[Weight], batches: Sequence[np.ndarray]
 ) -> Iterator[tuple[int, jax.Array, jax.Array | float]]:
     """Each weight's index, its inputs' importance, and what share of their errors will be left."""
-    stream, tables = Stream.of_floats(program, batches, weights), set(range(len(weights)))
+    stream, tables = Stream(program, batches), set(range(len(weights)))
     for products in walk(program, [stream]):
         curvature = measure_curvature(stream.rows(products[0]))
         left = curvature.importance / curvature.restored(jnp.diag(curvature.matrix))

@@ -1,6 +1,6 @@
 """Calibrates the weights that a framework found in a model."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from jquant.calibration.fitting import calibrate
 from jquant.calibration.observers import listed_batches
 from jquant.config.config import ConfigLike, as_config
 from jquant.quantizer.tree import Packer, Site, schemes_of
-from jquant.tracing.program import Weight
+from jquant.tracing.members import Weight
 from jquant.utils.progress import showing_progress
 
 # Applies the model to a tuple of arguments, with an array in place of each of some sites' weights.
@@ -33,13 +33,11 @@ def calibrate_sites(
     identities = [site.identity for site, _ in todo]
     listed = [batch if type(batch) is tuple else (batch,) for batch in listed_batches(batches)]
     _refuse_explicit_axes([listed, [site.weight for site, _ in todo]])
-    fixed = _fixed_arguments(listed)
-    listed = [tuple(None if i in fixed else arg for i, arg in enumerate(each)) for each in listed]
-    _check_shapes(listed)
+    fixed = _fixed_leaves(listed)
+    _check_shapes(listed := [_with_leaves(batch, dict.fromkeys(fixed)) for batch in listed])
 
     def apply(arrays: list, batch: tuple) -> Any:
-        args = tuple(fixed.get(i, arg) for i, arg in enumerate(batch))
-        return model(dict(zip(identities, arrays, strict=True)), args)
+        return model(dict(zip(identities, arrays, strict=True)), _with_leaves(batch, fixed))
 
     with showing_progress("Calibrating") as progress:
         weights, schemes = [_weight(site) for site, _ in todo], [scheme for _, scheme in todo]
@@ -65,14 +63,25 @@ def _refuse_explicit_axes(arrays: Any) -> None:
             )
 
 
-def _fixed_arguments(batches: Sequence[tuple]) -> dict[int, Any]:
+def _fixed_leaves(batches: Sequence[tuple]) -> dict[int, Any]:
     """Those such as `train=False`, which are the same in all batches, and must not be traced."""
+    leaves = zip(*(_flatten(batch)[0] for batch in batches), strict=False)
     return {
         index: first
-        for index, (first, *others) in enumerate(zip(*batches, strict=False))
+        for index, (first, *others) in enumerate(leaves)
         if isinstance(first, int | float | str)
         and all(type(other) is type(first) and other == first for other in others)
     }
+
+
+def _with_leaves(batch: tuple, changed: Mapping[int, Any]) -> tuple:
+    leaves, structure = _flatten(batch)
+    return structure.unflatten(changed.get(index, leaf) for index, leaf in enumerate(leaves))
+
+
+def _flatten(batch: tuple) -> tuple[list, Any]:
+    """None holds a fixed leaf's place. A list is a leaf, as its numbers are data."""
+    return jax.tree.flatten(batch, is_leaf=lambda node: node is None or isinstance(node, list))
 
 
 def _check_shapes(batches: Sequence[tuple]) -> None:

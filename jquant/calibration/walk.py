@@ -1,53 +1,56 @@
 """Runs a program on all batches in step, so that one layer's activations are held at a time."""
 
 import collections
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Var
 
-from jquant.tracing.jaxpr import type_of
-from jquant.tracing.program import Product, Program, Step, Weight
+from jquant.tracing.members import members_by_row
+from jquant.tracing.program import Product, Program, Step
 
 # Gives a weight's member as float32 [in, out].
 Matrices = Callable[[int, int], jax.Array]
 
 
 class Stream:
-    """The model's live variables for each batch, under one choice of weights."""
+    """The model's live variables for each batch, with these matrices or else its own."""
 
-    def __init__(self, program: Program, batches: Sequence[Any], matrices: Matrices) -> None:
-        self._program, self._batches, self._matrices = program, batches, matrices
-        self._count = len(batches)
+    def __init__(
+        self, program: Program, batches: Sequence[Any], matrices: Matrices | None = None
+    ) -> None:
+        self._program, self._batches = program, batches
+        self._matrices = matrices or (lambda index, member: program.weights[index].matrix(member))
         leaves = zip(*map(jax.tree.leaves, batches), strict=True)
         self.values: dict[Var, Sequence[Any]] = dict(zip(program.inputs, leaves, strict=True))
 
-    @classmethod
-    def of_floats(
-        cls, program: Program, batches: Sequence[Any], weights: Sequence[Weight]
-    ) -> "Stream":
-        return cls(program, batches, lambda index, member: weights[index].matrix(member))
-
     def __getitem__(self, var: Var) -> Sequence[jax.Array]:
-        if places := self._program.places.get(var):
-            values = places.values(lambda member: self._matrices(places.weight, member))
-            return [values.astype(type_of(var).dtype)] * self._count
-        if var in self._program.constants:
-            return [self._program.constants[var]] * self._count
-        return self.values[var]
+        return list(self._arrays(var))
 
     def advance(self, step: Step) -> None:
-        arguments = [self[var] for var in step.inputs]
-        results = [step.function(*(each[i] for each in arguments)) for i in range(self._count)]
-        # Otherwise the steps would queue up, each holding its activations.
-        jax.block_until_ready(results)
+        is_move = any(var in self._program.refs for var in step.outputs)
+        arguments = map(self._held if is_move else self._arrays, step.inputs)
+        # A step may have no input.
+        calls = zip(self._batches, *arguments, strict=True)
+        # Otherwise the calls would queue up, each holding its activations.
+        results = [jax.block_until_ready(step.function(*args)) for _, *args in calls]
         self.values |= zip(step.outputs, zip(*results, strict=True), strict=True)
 
     def rows(self, product: Product) -> list[jax.Array]:
         """The inputs of a product, as [samples, rows, in] for each batch."""
         return [product.operand.rows(jnp.asarray(x)) for x in self[product.x]]
+
+    def routed(self, product: Product) -> tuple[np.ndarray, np.ndarray]:
+        """All the batches' rows [rows, in], and the members that get them [members a row, rows]."""
+        assert product.route is not None
+        weight, (variables, found) = self._program.weights[product.weight], product.route
+        routes = zip(*map(self._held, variables), strict=True)
+        members = [members_by_row(weight, ref, found, *groups) for ref, *groups in routes]
+        return np.hstack(self.rows(product))[0], np.hstack(members)
 
     def rows_of_reuses(self, firsts: Sequence[Product]) -> list[jax.Array]:
         """The inputs of these matrices' later products, from a run of its own."""
@@ -57,9 +60,29 @@ class Stream:
         ahead = Stream(self._program, self._batches, self._matrices)
         return [x for (each,) in _walk(self._program, [ahead], later) for x in ahead.rows(each)]
 
+    def _held(self, var: Var) -> Sequence[Any]:
+        """Arrays, or references."""
+        if var in self.values:
+            return self.values[var]
+        fixed = self._program.refs if var in self._program.refs else self._program.constants
+        return [fixed[var]] * len(self._batches)
+
+    def _arrays(self, var: Var) -> Iterable[jax.Array]:
+        if (ref := self._program.refs.get(var)) is None:
+            return self._held(var)
+        weight = self._program.weights[ref.weight]
+        matrix = functools.cache(functools.partial(self._matrices, ref.weight))
+        if var in self.values:
+            # A matrix for each token is large, so each batch's are read only when its turn comes.
+            return (weight.array(each, matrix) for each in self.values[var])
+        return [weight.array(ref, matrix)] * len(self._batches)
+
 
 def walk(program: Program, streams: Sequence[Stream]) -> Iterator[list[Product]]:
-    """Pauses before the first product of each matrix, and yields it with those that share its x."""
+    """Pauses before the first product of each matrix, and yields it with those that share its x.
+
+    A product with a route may give a matrix no rows, so that matrix's next is yielded too.
+    """
     return _walk(program, streams, _first_products(program))
 
 
@@ -77,14 +100,14 @@ def _walk(
 
 
 def _first_products(program: Program) -> dict[Any, list[Product]]:
-    firsts: dict[tuple[int, int], Product] = {}
-    siblings = collections.defaultdict(list)
+    served, siblings = set(), collections.defaultdict(list)
     for product in program.products:
-        if firsts.setdefault(product.matrix, product) is product:
+        if product.matrix not in served:
             siblings[_source(product)].append(product)
+        if product.route is None:
+            served.add(product.matrix)
     return dict(siblings)
 
 
 def _source(product: Product) -> Any:
-    _, axes, batch, order = product.operand
-    return product.x, axes, batch, order.tobytes()
+    return product.x, product.operand, product.route

@@ -1,95 +1,82 @@
 """Any model as a list of steps, cut where it multiplies by a weight."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Var
 
-from jquant.array.views import View
+from jquant.tracing import layout, moves
 from jquant.tracing.jaxpr import Compiler, Equation, Trace, trace, type_of
-from jquant.tracing.weight_uses import Operand, Places, operands, rearranged
+from jquant.tracing.members import Operand, Weight, members_by_place, operand_of
+from jquant.tracing.products import contraction_of, weight_side
+from jquant.tracing.refs import WeightRef
 
 
-class Weight(NamedTuple):
-    """One of a model's weights. It is read only when it is needed.
+class Route(NamedTuple):
+    """What tells, for each batch, which rows go to which members.
 
     Attributes:
-        kind: `"linear"` or `"embedding"`.
-        like: Its shape and type, as the model takes it.
-        view: How it is packed.
+        variables: The weight, and a ragged product's group sizes.
     """
 
-    name: str
-    kind: str
-    like: jax.ShapeDtypeStruct
-    read: Callable[[], Any]
-    view: View
-
-    @property
-    def transposed(self) -> bool:
-        return self.view.axis == -1
-
-    @property
-    def size(self) -> tuple[int, int]:
-        """The inputs and outputs of each matrix."""
-        rows, columns = self.view.packed_shape[-2:]
-        return (columns, rows) if self.transposed else (rows, columns)
-
-    @property
-    def members(self) -> int:
-        return self.like.size // (self.size[0] * self.size[1])
-
-    @property
-    def stack_shape(self) -> tuple[int, ...]:
-        return self.view.packed_shape[:-2]
-
-    def matrix(self, member: int) -> jax.Array:
-        """Float32 [in, out]."""
-        stack = self.read().transpose(self.view.order)
-        matrix = jnp.asarray(stack.reshape(-1, *self.view.packed_shape[-2:])[member], jnp.float32)
-        return matrix.T if self.transposed else matrix
+    variables: tuple[Var, ...]
+    operands: layout.Operands
 
 
 class Product(NamedTuple):
-    """A matrix of a weight, times the model's variable `x`.
+    """A member of a weight, times the model's variable `x`.
 
     Attributes:
+        route: If the data decides which of the operand's rows the member gets.
         after_norm: Whether a normalization gives x.
         residual: What the result is added to, if it is [..., out] and has no other use.
     """
 
     weight: int
+    member: int
     x: Var
     operand: Operand
+    route: Route | None
     after_norm: bool
     residual: Var | None
 
     @property
     def matrix(self) -> tuple[int, int]:
-        return self.weight, self.operand.member
+        return self.weight, self.member
 
 
 class Step(NamedTuple):
-    """A compiled function, and the variables that it takes and gives."""
+    """A function, and the variables that it takes and gives.
 
-    function: Callable[..., list[jax.Array]]
+    It is compiled and takes arrays, unless it moves a weight as the data says: that takes and gives
+    references.
+    """
+
+    function: Callable[..., Any]
     inputs: list[Var]
     outputs: list[Var]
     products: list[Product]
 
 
 class Program(NamedTuple):
-    """Attributes: `places` has the variables that are only a weight, or a piece of one."""
+    """Attributes: `refs` has the variables that are only a weight, or some of its members.
 
+    A reference's `weight` is a position in `weights`. One that a step gives differs from batch to
+    batch, in its index or its factor.
+    """
+
+    weights: Sequence[Weight]
     inputs: list[Var]
     steps: list[Step]
     outputs: list[Var]
     constants: dict[Var, Any]
-    places: dict[Var, Places]
+    refs: dict[Var, WeightRef]
 
     @property
     def products(self) -> list[Product]:
@@ -98,41 +85,129 @@ class Program(NamedTuple):
 
 def program_of(model: Callable[[list, Any], Any], weights: Sequence[Weight], batch: Any) -> Program:
     """`model` takes an array for each of the weights, and a batch."""
-    flat = trace(model, [weight.like for weight in weights], batch)
-    places = {flat.inputs[i]: _places(i, weight) for i, weight in enumerate(weights)}
-    equations = list(_without_moves(flat.equations, places))
-    graph, compiler, steps = _Graph(flat, equations), Compiler(), []
-    for run in _runs(equations, places):
+
+    def of_stacks(stacks: list, batch: Any) -> Any:
+        return model([w.view.floats(a) for w, a in zip(weights, stacks, strict=True)], batch)
+
+    likes = [jax.ShapeDtypeStruct(w.view.packed_shape, w.like.dtype) for w in weights]
+    flat, compiler, steps = trace(of_stacks, likes, batch), Compiler(), []
+    follower = _Follower(flat, weights, compiler)
+    equations = [equation for equation in flat.equations if follower.must_run(equation)]
+    graph, refs = _Graph(flat, equations), follower.refs
+    for run in _runs(equations, refs):
+        first = run[0]
+        if any(var in refs for var in first.outvars):
+            steps.append(Step(functools.partial(_follow, first), first.invars, first.outvars, []))
+            continue
         made = dict.fromkeys(var for equation in run for var in equation.outvars)
         inputs = list(dict.fromkeys(v for each in run for v in each.invars if v not in made))
         outputs = [var for var in made if graph.last_use[var] > graph.position[id(run[-1])]]
-        products = list(_products(run[0], places, weights, graph))
+        products = list(follower.products(first, graph))
         steps.append(Step(compiler.function(run, inputs, outputs), inputs, outputs, products))
-    return Program(flat.inputs[len(weights) :], steps, flat.outputs, flat.constants, places)
+    return Program(weights, flat.inputs[len(weights) :], steps, flat.outputs, flat.constants, refs)
 
 
-def _places(index: int, weight: Weight) -> Places:
-    def as_given(index: Any) -> Any:
-        return weight.view.floats(index.mT if weight.transposed else index)
-
-    return Places.whole(index, weight.members, *weight.size).moved(as_given)
-
-
-def _without_moves(equations: Sequence[Equation], places: dict[Var, Places]) -> Iterator[Equation]:
-    """Drops the equations that only rearrange a weight, and adds their results to `places`."""
-    for equation in equations:
-        source = places.get(equation.invars[0]) if equation.invars else None
-        if source is not None and (results := rearranged(equation, source)):
-            places |= zip(equation.outvars, results, strict=True)
-        else:
-            yield equation
-
-
-def _runs(equations: Sequence[Equation], places: dict[Var, Places]) -> Iterator[list[Equation]]:
+def _runs(equations: Sequence[Equation], refs: dict[Var, WeightRef]) -> Iterator[list[Equation]]:
     """Each equation that reads a weight stands alone, between runs of those that do not."""
-    for reads, group in itertools.groupby(equations, lambda e: any(v in places for v in e.invars)):
+    for reads, group in itertools.groupby(equations, lambda e: any(v in refs for v in e.invars)):
         run = list(group)
         yield from ([each] for each in run) if reads else [run]
+
+
+def _follow(equation: Equation, *operands: Any) -> list[WeightRef]:
+    results = moves.follow(equation, operands) or []
+    return [ref.replace(weight=int(ref.weight), index=np.asarray(ref.index)) for ref in results]
+
+
+class _Follower:
+    """Follows the weights through equations that keep their members whole."""
+
+    def __init__(self, flat: Trace, weights: Sequence[Weight], compiler: Compiler) -> None:
+        self._weights, self._compiler = weights, compiler
+        self.refs = {
+            var: WeightRef.whole(index, type_of(var).shape, type_of(var).dtype)
+            for index, var in enumerate(flat.inputs[: len(weights)])
+        }
+        # What is the same for all batches.
+        self._known: dict[Var, Any] = flat.constants | self.refs
+        # For each reference whose members the data chooses, those that it chooses from.
+        self._choices: dict[Var, np.ndarray] = {}
+
+    def must_run(self, equation: Equation) -> bool:
+        """Takes in the next equation. All must run but those that move a weight in a fixed way."""
+        unknown = [var for var in equation.invars if var not in self._known]
+        source = next((var for var in equation.invars if var in self.refs), None)
+        if source is None:
+            if not unknown:
+                self._count(equation)
+            return True
+        results = _follow(equation, *map(self._example, equation.invars))
+        weight = self._weights[self.refs[source].weight]
+        if not results or any(layout.is_picked(ref, *weight.sides) for ref in results):
+            return True
+        found = dict(zip(equation.outvars, results, strict=True))
+        self.refs |= found
+        if not unknown:
+            self._known |= found
+        elif source in self._choices or any(map(_is_index, unknown)):
+            self._choices |= dict.fromkeys(found, self._members(source))
+        return bool(unknown)
+
+    def products(self, equation: Equation, graph: "_Graph") -> Iterator[Product]:
+        """One for each member, if the equation multiplies by whole ones."""
+        side = weight_side(equation, list(map(self.refs.get, equation.invars)))
+        if side is None or (contraction := contraction_of(equation, side)) is None:
+            return
+        (x, *groups), own = (
+            equation.invars[:side] + equation.invars[side + 1 :],
+            equation.invars[side],
+        )
+        ref, like = self.refs[own], type_of(x)
+        weight = self._weights[ref.weight]
+        shape = (jax.eval_shape(contraction.prepare, like) if contraction.prepare else like).shape
+        if (found := layout.operands_of(ref, contraction, shape, *weight.sides)) is None:
+            return
+        members, after_norm = self._members(own).tolist(), graph.follows_norm(x)
+        if groups or own in self._choices:
+            shared = operand_of(found, contraction, shape, None), Route((own, *groups), found)
+            yield from (Product(ref.weight, m, x, *shared, after_norm, None) for m in members)
+            return
+        # Only then is the result the operand's rows, times the matrix.
+        is_plain = not (found.members or contraction.prepare) and side == 1 and ref.factor is None
+        is_plain = is_plain and found.result[-1:] == (found.outputs,)
+        residual = graph.residual(equation.outvars[0], x) if is_plain else None
+        by_place = members_by_place(weight, ref, found)
+        for member in members:
+            operand = operand_of(found, contraction, shape, (by_place == member).any((0, 2)))
+            yield Product(ref.weight, member, x, operand, None, after_norm, residual)
+
+    def _members(self, var: Var) -> np.ndarray:
+        ref = self.refs[var]
+        return (
+            self._choices[var]
+            if var in self._choices
+            else self._weights[ref.weight].members_in(ref)
+        )
+
+    def _example(self, var: Var) -> Any:
+        """Whether a move is followed does not depend on the data, so zeros can stand for that."""
+        like = type_of(var)
+        if var in self.refs or var in self._known:
+            return self.refs[var] if var in self.refs else self._known[var]
+        return np.zeros(like.shape, like.dtype) if jnp.issubdtype(like.dtype, np.number) else None
+
+    def _count(self, equation: Equation) -> None:
+        """Works out a loop's counter, so that the layer that it picks is known as a scan's is."""
+        results = equation.outvars
+        if not equation.effects and all(_is_index(v) and type_of(v).ndim < 2 for v in results):
+            inputs = list(dict.fromkeys(equation.invars))
+            function = self._compiler.function([equation], inputs, results)
+            self._known |= zip(results, function(*map(self._known.get, inputs)), strict=True)
+
+
+def _is_index(var: Var) -> bool:
+    dtype = getattr(type_of(var), "dtype", np.float32)
+    return jnp.issubdtype(dtype, np.integer) or dtype == np.bool_
 
 
 class _Graph:
@@ -171,19 +246,3 @@ class _Graph:
 
 
 _OF_NORMS = ("add", "mul", "div", "rsqrt", "sqrt", "convert_element_type", "broadcast_in_dim")
-
-
-def _products(
-    equation: Equation, places: dict[Var, Places], weights: Sequence[Weight], graph: _Graph
-) -> Iterator[Product]:
-    sides = [side for side, var in enumerate(equation.invars) if var in places]
-    if equation.primitive.name != "dot_general" or len(sides) != 1:
-        return
-    (side,), (y,) = sides, equation.outvars
-    x, source = equation.invars[1 - side], places[equation.invars[side]]
-    size = weights[source.weight].size
-    found = operands(equation, side, source, size)
-    plain = side == 1 and len(found) == 1 and type_of(y).shape[-1:] == size[1:]
-    residual = graph.residual(y, x) if plain else None
-    for operand in found:
-        yield Product(source.weight, x, operand, graph.follows_norm(x), residual)

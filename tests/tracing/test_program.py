@@ -7,7 +7,8 @@ import pytest
 
 from jquant.array.views import View
 from jquant.calibration.walk import Stream, walk
-from jquant.tracing.program import Weight, program_of
+from jquant.tracing.members import Weight
+from jquant.tracing.program import program_of
 from tests.reference import normal
 
 
@@ -22,7 +23,7 @@ def weight(w, cuts=(0, 1), axis=-2, stack=()):
 def seen(model, weights, x):
     """Each product, with the inputs that it gets."""
     program = program_of(model, weights, x)
-    stream = Stream.of_floats(program, [x], weights)
+    stream = Stream(program, [x])
     return [(p, stream.rows(p)[0]) for products in walk(program, [stream]) for p in products]
 
 
@@ -42,7 +43,7 @@ def test_each_matrix_gets_its_own_inputs(equation, x_shape, w_shape, view, expec
     found = seen(
         lambda ws, x: jnp.einsum(equation, x, ws[0]), [weight(normal(*w_shape), **view)], x
     )
-    assert [product.operand.member for product, _ in found] == list(range(len(expected(x))))
+    assert [product.member for product, _ in found] == list(range(len(expected(x))))
     np.testing.assert_array_equal([rows for _, rows in found], expected(x))
 
 
@@ -56,7 +57,7 @@ def test_a_scan_is_walked_layer_by_layer(axis):
     found = seen(model, [weight(np.moveaxis(w, 0, axis), stack=(axis,))], x)
     assert len(found) == 3
     for member, (product, rows) in enumerate(found):
-        assert (product.operand.member, product.residual is None) == (member, False)
+        assert (product.member, product.residual is None) == (member, False)
         np.testing.assert_allclose(rows, np.maximum(x, 0), atol=1e-4)
         x = x + np.maximum(x, 0) @ w[member]
 
@@ -78,6 +79,6 @@ def test_only_the_live_variables_are_held():
 
     weights, x = [weight(normal(4, 4))] * 20, normal(2, 4)
     program = program_of(model, weights, x)
-    stream = Stream.of_floats(program, [x], weights)
+    stream = Stream(program, [x])
     assert [len(stream.values) for _ in walk(program, [stream])] == [1] * 20
     assert len({step.function for step in program.steps}) == 2

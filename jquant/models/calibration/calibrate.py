@@ -25,7 +25,7 @@ from jquant.models.language_model import LanguageModel
 from jquant.models.network.decoder import Decoder
 from jquant.models.network.layers import Settings
 from jquant.models.weights import state_dict
-from jquant.tracing.program import Weight
+from jquant.tracing.members import Weight
 from jquant.utils.progress import Progress
 
 _WINDOWS = 32

@@ -22,7 +22,7 @@ from jquant.models.calibration.calibrate import FloatModel, calibration_windows
 from jquant.models.calibration.texts import Corpus
 from jquant.models.weights import state_dict
 from jquant.quantizer.quantize import quantize
-from jquant.tracing.program import Weight
+from jquant.tracing.members import Weight
 from jquant.utils.errors import naming
 from jquant.utils.progress import Progress
 

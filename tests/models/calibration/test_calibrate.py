@@ -12,7 +12,7 @@ from jquant.bench.layers import errors_by_layer
 from jquant.calibration.sensitivity import predicted_costs
 from jquant.models.calibration import mixed_precision, texts
 from jquant.models.generation.tokenizer import Tokenizer
-from jquant.tracing.program import Weight
+from jquant.tracing.members import Weight
 from tests.tiny_models import letter_tokenizer, logits, save_tiny
 
 RNG = np.random.default_rng(0)
