@@ -162,9 +162,9 @@ def _fit_routed(
     streams: Streams,
     key: jax.Array | None,
 ) -> Iterator[QuantArray | None]:
-    """Fits each expert to the rows that the quantized model sends it. None if those are too few.
+    """Fits each expert to its own rows. None where those are too few.
 
-    The float model may route them otherwise, so there are no outputs of its own to move toward.
+    Experts are not moved first, which would gain little from their share of the rows.
     """
     rows, members = streams.real.routed(products[0])
     for matrix, inputs in zip(siblings, parts, strict=True):

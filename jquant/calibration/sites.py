@@ -89,7 +89,7 @@ def _check_shapes(batches: Sequence[tuple]) -> None:
     if not any(array.size for array in jax.tree.leaves(first)):
         raise ValueError("The calibration batches are empty. Give some of the model's real inputs.")
     for index, other in enumerate(others, 1):
-        if other != first:
+        if jax.tree.flatten(other) != jax.tree.flatten(first):  # An NNX object equals only itself.
             raise ValueError(
                 f"Calibration batch {index} is {other}, but the first is {first}. Give batches of "
                 "one shape and type."

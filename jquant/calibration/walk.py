@@ -94,8 +94,13 @@ def _walk(
         yield from filter(None, [pending.pop(_source(each), None) for each in step.products])
         if not pending:
             return
+        chosen: dict[Var, Any] = {}
         for stream in streams:
             stream.advance(step)
+            # One token sent to another expert would shift the rows after it, and the streams' rows
+            # would no longer be pairs. So all choose as the first does.
+            chosen = chosen or {var: stream.values[var] for var in step.choices}
+            stream.values |= chosen
             stream.values = {v: x for v, x in stream.values.items() if last_use.get(v, 0) > index}
 
 

@@ -56,12 +56,16 @@ class Step(NamedTuple):
 
     It is compiled and takes arrays, unless it moves a weight as the data says: that takes and gives
     references.
+
+    Attributes:
+        choices: The outputs that are positions chosen by comparing, as a router's experts are.
     """
 
     function: Callable[..., Any]
     inputs: list[Var]
     outputs: list[Var]
-    products: list[Product]
+    products: Sequence[Product] = ()
+    choices: Sequence[Var] = ()
 
 
 class Program(NamedTuple):
@@ -97,21 +101,33 @@ def program_of(model: Callable[[list, Any], Any], weights: Sequence[Weight], bat
     for run in _runs(equations, refs):
         first = run[0]
         if any(var in refs for var in first.outvars):
-            steps.append(Step(functools.partial(_follow, first), first.invars, first.outvars, []))
+            steps.append(Step(functools.partial(_follow, first), first.invars, first.outvars))
             continue
         made = dict.fromkeys(var for equation in run for var in equation.outvars)
         inputs = list(dict.fromkeys(v for each in run for v in each.invars if v not in made))
         outputs = [var for var in made if graph.last_use[var] > graph.position[id(run[-1])]]
-        products = list(follower.products(first, graph))
-        steps.append(Step(compiler.function(run, inputs, outputs), inputs, outputs, products))
+        function, products = (
+            compiler.function(run, inputs, outputs),
+            follower.products(first, graph),
+        )
+        choices = [var for var in outputs if _is_index(var)] if _chooses(first) else []
+        steps.append(Step(function, inputs, outputs, list(products), choices))
     return Program(weights, flat.inputs[len(weights) :], steps, flat.outputs, flat.constants, refs)
 
 
 def _runs(equations: Sequence[Equation], refs: dict[Var, WeightRef]) -> Iterator[list[Equation]]:
-    """Each equation that reads a weight stands alone, between runs of those that do not."""
-    for reads, group in itertools.groupby(equations, lambda e: any(v in refs for v in e.invars)):
+    """Each equation that reads a weight or chooses stands alone, between runs of the others."""
+
+    def stands_alone(equation: Equation) -> bool:
+        return _chooses(equation) or any(var in refs for var in equation.invars)
+
+    for alone, group in itertools.groupby(equations, stands_alone):
         run = list(group)
-        yield from ([each] for each in run) if reads else [run]
+        yield from ([each] for each in run) if alone else [run]
+
+
+def _chooses(equation: Equation) -> bool:
+    return equation.primitive.name in ("argmax", "argmin", "top_k", "approx_top_k", "sort")
 
 
 def _follow(equation: Equation, *operands: Any) -> list[WeightRef]:

@@ -51,6 +51,37 @@ def test_an_nnx_model_gains_too():
     assert errors[0] < errors[1] / 2
 
 
+class Decoder(nnx.Module):
+    def __init__(self):
+        self.mlp, self.steps = mlp(), nnx.Variable(jnp.zeros(()))
+
+    def decode(self, x, cache, *, gain):
+        self.steps[...] += 1
+        cache.seen[...] += x
+        return self.mlp(cache.seen[...]) * gain
+
+
+class Cache(nnx.Module):
+    def __init__(self):
+        self.seen = nnx.Cache(jnp.zeros(HELD_OUT.shape))
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+def test_an_nnx_method_is_calibrated_and_changes_nothing(by_name):
+    model, cache = Decoder(), Cache()
+    if by_name:
+        call = dict(method="decode", calibrate=[(x, cache) for x in BATCHES])
+    else:
+        method = lambda model, x, state, gain: model.decode(x, state, gain=gain)  # noqa: E731
+        call = dict(method=method, calibrate=BATCHES, state=cache)
+    fitted = jquant.nnx.quantize_model(model, "int3", gain=2.0, **call)
+    assert not any(v[...].any() for v in (model.steps, fitted.steps, cache.seen))
+    np.testing.assert_array_equal(model.mlp(HELD_OUT), mlp()(HELD_OUT))
+    direct = jquant.nnx.quantize_model(mlp(), "int3", calibrate=BATCHES)
+    np.testing.assert_array_equal(fitted.decode(HELD_OUT, cache, gain=1), direct(HELD_OUT))
+    np.testing.assert_array_equal(cache.seen[...], HELD_OUT)
+
+
 def test_a_recurrent_layer_is_observed_at_every_step():
     class Recurrent(nn.Module):
         @nn.compact

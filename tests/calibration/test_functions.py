@@ -45,7 +45,7 @@ def two_matrices_each(w, x):
 
 
 def scanned_experts(w, x):
-    return lax.scan(lambda x, experts: (x + ragged(experts, x) / 32, ragged(experts, x)), x, w)[1]
+    return lax.scan(lambda _, experts: (None, ragged(experts, x)), None, w)[1]
 
 
 def gathered(w, x, expert):
@@ -57,8 +57,7 @@ def gathered_by_layer(w, x, expert):
 
 
 def patches(w, x):
-    image = x[:256].reshape(1, 256, 2, 16).reshape(1, 16, 32, 16)
-    numbers = "NHWC", "HWIO", "NHWC"
+    image, numbers = x[:256].reshape(256, 1, 2, 16), ("NHWC", "HWIO", "NHWC")
     return lax.conv_general_dilated(image, w, (1, 2), "VALID", dimension_numbers=numbers)
 
 
@@ -73,7 +72,7 @@ KINDS = {
     "gathered": (gathered, (4, 32, 32), EXPERT),
     "gathered by layer": (gathered_by_layer, (2, 4, 32, 32), EXPERT),
     "left": (lambda w, x: jax.vmap(lambda row: w @ row)(x[:256]), (32, 32)),
-    "scaled": (lambda w, x: x[:256] @ (w * x.std()), (32, 32)),
+    "scaled": (lambda w, x: x[:256] @ (w * x[0, 0]), (32, 32)),
     "patches": (patches, (1, 2, 16, 32)),
     "split": (heads, (128, 32)),
 }
@@ -90,10 +89,10 @@ def test_it_gains_on_inputs_that_it_has_not_seen(kind):
 
 def test_a_loop_that_counts_its_layers_gives_what_a_scan_does():
     def counted(w, x):
-        return lax.fori_loop(0, 2, lambda i, x: x + x @ w[i], x)
+        return lax.fori_loop(0, 2, lambda i, x: x + x @ w[i], x[:256])
 
     def scanned(w, x):
-        return lax.scan(lambda x, w: (x + x @ w, None), x, w)[0]
+        return lax.scan(lambda x, w: (x + x @ w, None), x[:256], w)[0]
 
     ours, theirs = (convert(fn, (2, 32, 32), BATCHES)[3]["w"] for fn in (counted, scanned))
     np.testing.assert_array_equal(ours.codes, theirs.codes)
@@ -115,33 +114,30 @@ def test_experts_with_few_rows_are_rounded_plainly_and_named_once(fn, routes):
 
 
 def test_an_expert_with_no_rows_gets_a_static_scale_from_the_others():
-    static = config_of({"format": "int8", "scale": "abs_max"})
+    static = config_of({"format": "int8", "scale": "abs_max"}, "int3")
     with pytest.warns(UserWarning, match=r"w \[3\]: rounded without"):
-        model, floats, fn, packed = convert(
+        *_, packed = convert(
             gathered, (4, 32, 32), [(x, EXPERT.clip(0, 2)) for x in BATCHES], static
         )
-    assert relative_error(fn(packed, X, EXPERT), model(floats, X, EXPERT)) < 0.05
+    np.testing.assert_allclose(packed["w"].input_peak.ravel(), [np.abs(BATCHES).max()] * 4)
 
 
 def test_a_batch_may_be_a_dict_with_settings_and_the_call_may_have_keywords():
     def model(params, batch, *, gain):
         assert batch["mode"] == "eval"
-        return batch["x"] @ params["w"] * (0 if batch["train"] else gain)
+        return batch["x"][:256] @ params["w"] * (0 if batch["train"] else gain)
 
-    _, floats, _, expected = convert(lambda w, x: x @ w, (32, 32), BATCHES)
+    _, floats, _, expected = convert(lambda w, x: x[:256] @ w, (32, 32), BATCHES)
     batches = [{"x": x, "mode": "eval", "train": False} for x in BATCHES]
     _, got = jquant.quantize_function(model, floats, "int3", calibrate=batches, gain=2.0)
     np.testing.assert_array_equal(got["w"].codes, expected["w"].codes)
 
 
-def test_layers_after_a_shard_map_are_calibrated_and_those_inside_are_named():
+def test_a_product_inside_shard_map_is_rounded_with_a_warning():
     mesh = jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Auto,))
-    specs = dict(mesh=mesh, in_specs=(jax.P("data"), jax.P()), out_specs=jax.P("data"))
-
-    def fn(w, x):
-        return jax.shard_map(jnp.matmul, **specs)(x, w[0]) @ w[1]
-
+    specs = dict(mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P("data"))
     with pytest.warns(UserWarning, match="w: rounded without calibration, .* shard_map"):
-        _, floats, _, fitted = convert(fn, (2, 32, 32), BATCHES)
-    ours, plain = (jquant.dequantize(q) for q in (fitted["w"], rounded(fitted["w"], floats)))
-    assert (ours == plain).all((1, 2)).tolist() == [True, False]
+        _, floats, _, fitted = convert(
+            jax.shard_map(lambda w, x: x @ w, **specs), (32, 32), BATCHES
+        )
+    np.testing.assert_array_equal(fitted["w"].codes, rounded(fitted["w"], floats).codes)

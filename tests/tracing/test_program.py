@@ -82,3 +82,61 @@ def test_only_the_live_variables_are_held():
     stream = Stream(program, [x])
     assert [len(stream.values) for _ in walk(program, [stream])] == [1] * 20
     assert len({step.function for step in program.steps}) == 2
+
+
+def routed(model, w, batch, **view):
+    """For each product with a route, the rows of each member that gets any."""
+    program = program_of(lambda ws, batch: model(ws[0], *batch), [weight(w, **view)], batch)
+    stream = Stream(program, [batch])
+    for products in walk(program, [stream]):
+        rows, members = stream.routed(products[0])
+        own = {p.member: rows[(members == p.member).any(0)].tolist() for p in products}
+        yield {member: each for member, each in own.items() if each}
+
+
+def test_ragged_rows_go_to_the_experts_of_their_layer():
+    def model(w, x, sizes):
+        return jax.lax.scan(lambda x, ws: (jax.lax.ragged_dot(x, ws, sizes), None), x, w)[0]
+
+    x, w = np.arange(24.0).reshape(6, 4), np.round(4 * normal(2, 3, 4, 4))
+    first, second = routed(model, w, (x, np.array([2, 0, 3])), stack=(0, 1))
+    assert first == {0: x[:2].tolist(), 2: x[2:5].tolist()}
+    assert second == {3: (x[:2] @ w[0, 0]).tolist(), 5: (x[2:5] @ w[0, 2]).tolist()}
+
+
+def test_gathered_rows_go_to_each_expert_that_their_token_chose():
+    def model(w, x, chosen):
+        return jnp.einsum("td,tkdf->tkf", x, jnp.take(w, chosen, axis=0))
+
+    x, chosen = np.arange(12.0).reshape(3, 4), np.array([[0, 3], [3, 1], [9, 0]])
+    (found,) = routed(model, normal(4, 4, 5), (x, chosen), stack=(0,))
+    assert found == {0: x[[0, 2]].tolist(), 1: x[[1]].tolist(), 3: x[[0, 1]].tolist()}
+
+
+def test_the_steps_compute_the_model():
+    def model(ws, ids):
+        table, stack = ws
+        x = jnp.einsum("td,tdf->tf", table[ids] + table[:3], (stack * ids[0]).mT[ids])
+        return x @ (stack[1] / 3) @ table.T, jnp.take(stack, ids + 2, axis=0)
+
+    arrays, batches = [normal(5, 4), normal(3, 4, 4)], np.array([[2, 0, 1], [1, 1, 0]])
+    weights = [weight(arrays[0], axis=-1), weight(arrays[1], axis=-1, stack=(0,))]
+    program = program_of(model, weights, batches[0])
+    stream = Stream(program, list(batches))
+    for step in program.steps:
+        stream.advance(step)
+    for index, ids in enumerate(batches):
+        for var, expected in zip(program.outputs, model(arrays, ids), strict=True):
+            np.testing.assert_allclose(stream[var][index], expected, atol=1e-5)
+
+
+def test_all_streams_route_as_the_first_does():
+    def model(ws, x):
+        chosen = (x @ ws[0]).argmax(-1)
+        return chosen, x[chosen] @ ws[1]
+
+    x, w = normal(4, 4), normal(4, 4)
+    program = program_of(model, [weight(w)] * 2, x)
+    streams = Stream(program, [x]), Stream(program, [x], lambda index, member: jnp.asarray(-w))
+    _, rows = (streams[1].rows(product)[0] for (product,) in walk(program, streams))
+    np.testing.assert_array_equal(rows[:, 0], x[(x @ w).argmax(-1)])
