@@ -1,6 +1,6 @@
 """`quantize_function` at int4 on the models of zoo.py: is it right, is it fast, and what it costs.
 
-    python benchmarks/any_model.py [MODEL ...] [--parts check speed trace]
+    python -m benchmarks.any_model [MODEL ...] [--parts check speed trace]
 
 Each result is a line of JSON, with the targets that it "missed". The exit status is 1 if there is
 one, or if a model's package is missing. Beside the test group and `qwix`, the models need Python
@@ -17,17 +17,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from zoo import KEY, MODELS, TOKEN, Model
-from zoo_twin import SCHEME, Size, Twin
 
 import jquant
+from benchmarks.zoo import KEY, MODELS, TOKEN, Model
+from benchmarks.zoo_twin import SCHEME, Size, Twin
 from jquant.bench import timing
 
 TINY = Size(vocabulary=512, width=128, heads=4, depth=2)
 LARGE = Size(vocabulary=16384, width=1024, heads=16, depth=8)  # At least 66 MB, even packed.
 DEEP = TINY._replace(depth=32)
 CONFIG = {"rules": [{"match": "*", "scheme": "int4-g32", "method": SCHEME.method}]}
-CALLS, ROUNDS = 5, 15
+ROUNDS, SECONDS_A_TURN = 9, 0.1
 # One scale a channel is Qwix's fastest; with int8 activations it uses integer products.
 QWIX = {
     "Qwix int4": dict(weight_qtype="int4"),
@@ -87,9 +87,11 @@ def contender(fn: Callable[..., jax.Array], params: Any) -> timing.Contender:
     compiled = flat.lower(leaves, TOKEN).compile()
 
     def run() -> float:
-        for _ in range(CALLS):
+        calls, end = 0, time.perf_counter() + SECONDS_A_TURN
+        while time.perf_counter() < end:
             compiled(leaves, TOKEN).block_until_ready()
-        return CALLS
+            calls += 1
+        return calls
 
     return run
 

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.linen as nn
-import flax_models
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from zoo_twin import CHOSEN, EXPERTS, Design, Size, attention, normalize
+
+from benchmarks import flax_models
+from benchmarks.zoo_twin import CHOSEN, EXPERTS, Design, Size, attention, normalize
 
 # Set at once, as gemma imports TensorFlow, which imports Keras.
 os.environ["KERAS_BACKEND"] = "jax"

@@ -173,11 +173,11 @@ def _refuse_idle(parameters: Sequence[Parameter], uses: Sequence[Uses]) -> None:
     unused = [
         trees.dotted(p.path) for p, use in zip(parameters, uses, strict=True) if not use.is_used
     ]
+    never = f" It never uses {unused!r:.200}." if unused else ""
     raise ValueError(
-        "The model has no matrix to quantize: its parameters hold none that the example call "
-        f"multiplies by or looks rows up in. Of their {len(parameters)} matrices, it never uses "
-        f"{unused!r:.200}. The model must take its weights from the parameters that are given, and "
-        "not from a closure."
+        f"The model has no matrix to quantize: of the {len(parameters)} among its parameters, the "
+        f"example call multiplies by none and looks rows up in none.{never} The model must take "
+        "its weights from the parameters that are given, and not from a closure."
     )
 
 
