@@ -8,6 +8,7 @@ one, or if a model's package is missing. Beside the test group and `qwix`, the m
 """
 
 import argparse
+import gc
 import json
 import sys
 import time
@@ -27,7 +28,9 @@ TINY = Size(vocabulary=512, width=128, heads=4, depth=2)
 LARGE = Size(vocabulary=16384, width=1024, heads=16, depth=8)  # At least 66 MB, even packed.
 DEEP = TINY._replace(depth=32)
 CONFIG = {"rules": [{"match": "*", "scheme": "int4-g32", "method": SCHEME.method}]}
-ROUNDS, SECONDS_A_TURN = 9, 0.1
+ROUNDS, SECONDS_A_TURN = 5, 0.1
+# The twin is close, so that race needs many turns, with no slow rival between them.
+TWIN_ROUNDS = 41
 # One scale a channel is Qwix's fastest; with int8 activations it uses integer products.
 QWIX = {
     "Qwix int4": dict(weight_qtype="int4"),
@@ -125,10 +128,11 @@ def speed(build: Callable[[Size], Model]) -> Result:
     sizes = [sum(w.size for w in matrices(params)) for params in (model.params, twins[1])]
     assert abs(sizes[0] / sizes[1] - 1) < 0.002, f"The model and its twin differ in size: {sizes}"
     figures, met = inspect(model, *ours)
-    programs = {"jquant": ours, "QuantDense": twins, "float32": (model.fn, model.params)}
+    own = {"jquant": contender(*ours)}
+    close = timing.race(own | {"QuantDense": contender(*twins)}, TWIN_ROUNDS)
     rivals, refusals = qwix_contenders(model)
-    rates = timing.race({name: contender(*p) for name, p in programs.items()} | rivals, ROUNDS)
-    gains = {name: rates["jquant"] / rate for name, rate in rates.items() if name != "jquant"}
+    rates = timing.race(own | {"float32": contender(model.fn, model.params)} | rivals, ROUNDS)
+    gains = {n: race["jquant"] / race[n] for race in (close, rates) for n in race if n != "jquant"}
     figures["ms"] = {name: round(1000 / rate, 2) for name, rate in rates.items()}
     figures["times as fast as"] = {name: round(gain, 2) for name, gain in gains.items()}
     met |= {"QuantDense": gains["QuantDense"] > 1 / 1.15, "float32": gains["float32"] >= 4}
@@ -140,6 +144,7 @@ def trace(build: Callable[[Size], Model]) -> Result:
 
     def seconds(fn: Callable[..., jax.Array], params: Any, tokens: int) -> float:
         jax.clear_caches()
+        gc.collect()  # Or the last trace's garbage would be charged to this one.
         ids, start = jnp.tile(TOKEN, tokens), time.perf_counter()
         jax.jit(fn).trace(params, ids)
         return time.perf_counter() - start
@@ -147,7 +152,7 @@ def trace(build: Callable[[Size], Model]) -> Result:
     model = build(DEEP)
     programs = (model.fn, model.params), quantized(model)
     # A new length each time, so that no cache of traces can answer.
-    rounds = [[seconds(*program, tokens) for program in programs] for tokens in (2, 3, 4)]
+    rounds = [[seconds(*program, tokens) for program in programs] for tokens in range(2, 7)]
     floats, packed = map(min, zip(*rounds, strict=True))
     figures = {"float32": round(floats, 2), "added": round(packed - floats, 2)}
     return {"seconds": figures}, {"tracing": packed - floats < 1}
