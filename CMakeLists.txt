@@ -2,7 +2,8 @@ cmake_minimum_required(VERSION 3.18)
 project(jquant LANGUAGES NONE)
 
 option(JQUANT_WERROR "Treat compiler warnings as errors" OFF)
-set(JQUANT_ISAS "portable;avx2;avxvnni;avx512;neon" CACHE STRING "The instruction sets to build")
+set(JQUANT_ISAS "portable;avx2;avxvnni;avx512bw;avx512;neon"
+    CACHE STRING "The instruction sets to build")
 
 # Without a working compiler the install still succeeds, and products run in XLA. CMake stops at a
 # compiler that is missing or broken, so a project of its own finds that out first.
@@ -50,7 +51,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
   add_kernels(avx2 ${avx2})
   add_kernels(avxvnni ${avx2} -mavxvnni)
-  add_kernels(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_kernels(avx512bw ${avx512})
+  add_kernels(avx512 ${avx512} -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(neon -march=armv8.2-a+dotprod)
 endif()

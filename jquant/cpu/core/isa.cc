@@ -14,7 +14,8 @@
 
 namespace jquant {
 
-extern const Kernels kernels_avx512, kernels_avxvnni, kernels_avx2, kernels_neon, kernels_portable;
+extern const Kernels kernels_avx512, kernels_avx512bw, kernels_avxvnni, kernels_avx2, kernels_neon,
+    kernels_portable;
 
 namespace {
 
@@ -23,13 +24,22 @@ struct Isa {
   const Kernels* kernels;
 };
 
+#if JQ_HAS_avx512 || JQ_HAS_avx512bw
+bool has_avx512() {
+  return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+         __builtin_cpu_supports("avx512dq");
+}
+#endif
+
 std::vector<Isa> detect() {
   std::vector<Isa> found;
 #if JQ_HAS_avx512
-  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
+  if (has_avx512() && __builtin_cpu_supports("avx512vnni")) {
     found.push_back({"avx512", &kernels_avx512});
   }
+#endif
+#if JQ_HAS_avx512bw
+  if (has_avx512()) found.push_back({"avx512bw", &kernels_avx512bw});
 #endif
 #if JQ_HAS_avx2
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {

@@ -26,7 +26,7 @@
 namespace jquant {
 namespace {
 
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512BW__)
 constexpr int kLanes = 16, kRegisters = 32;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kRegisters = 16;
@@ -108,7 +108,7 @@ struct SmallFloat {
   F32 least_normal;
 };
 
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512BW__)
 
 // GCC 12 warns falsely about the undefined vectors in the unmasked forms.
 constexpr __mmask16 kAll = 0xFFFF;
@@ -204,20 +204,46 @@ constexpr bool kSignedBytes = false;
 #elif defined(__AVX2__)
 #define JQ_BYTE_DOT 1
 
+typedef uint8_t Bytes __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Pairs __attribute__((vector_size(4 * kLanes)));
+
+// `pair_products` takes unsigned codes, so a signed code hands its sign to the activation.
+#if defined(__AVX512BW__)
+JQ_INLINE Pairs pair_products(Bytes w, Bytes x) {
+  return (Pairs)_mm512_maddubs_epi16((__m512i)w, (__m512i)x);
+}
+JQ_INLINE U32 pair_sums(Pairs v) {
+  return (U32)_mm512_madd_epi16((__m512i)v, _mm512_set1_epi16(1));
+}
+JQ_INLINE Bytes magnitude(Bytes w) { return (Bytes)_mm512_abs_epi8((__m512i)w); }
+JQ_INLINE Bytes times_sign(Bytes x, Bytes w) { return w > 127 ? -x : x; }
+#else
+JQ_INLINE Pairs pair_products(Bytes w, Bytes x) {
+  return (Pairs)_mm256_maddubs_epi16((__m256i)w, (__m256i)x);
+}
+JQ_INLINE U32 pair_sums(Pairs v) {
+  return (U32)_mm256_madd_epi16((__m256i)v, _mm256_set1_epi16(1));
+}
+JQ_INLINE Bytes magnitude(Bytes w) { return (Bytes)_mm256_abs_epi8((__m256i)w); }
+JQ_INLINE Bytes times_sign(Bytes x, Bytes w) {
+  return (Bytes)_mm256_sign_epi8((__m256i)x, (__m256i)w);
+}
+#endif
+
 template <int kBits>
 struct ByteDot {
   I32 sum;
-  __m256i pairs{};
+  Pairs pairs{};
   JQ_INLINE void add(U32 codes, I32 x, int turn, int turns) {
     // So many sums of two products fit in int16.
     constexpr int kRun = kBits == 8 ? 1 : 128 >> kBits;
-    __m256i w = (__m256i)codes, v = (__m256i)x;
-    __m256i products = kBits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(v, w))
-                                  : _mm256_maddubs_epi16(w, v);
-    pairs = turn % kRun == 0 ? products : _mm256_add_epi16(pairs, products);
+    Bytes w = (Bytes)codes, v = (Bytes)x;
+    Pairs products =
+        kBits == 8 ? pair_products(magnitude(w), times_sign(v, w)) : pair_products(w, v);
+    pairs = turn % kRun == 0 ? products : pairs + products;
     if ((turn + 1) % kRun == 0 || turn + 1 == turns) {
       // It must wrap, as a NaN among the activations starts the sum at INT32_MIN.
-      sum = (I32)((U32)sum + (U32)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+      sum = (I32)((U32)sum + pair_sums(pairs));
     }
   }
 };
