@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from jquant.config.assign import Layer, assign
@@ -96,6 +96,12 @@ def convert(
         _return_freed_memory()
     for hook in AFTER_CONVERT if jobs or cache else ():
         hook(model)
+
+
+def packed_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Each packed weight, under each name that it has in the float model's `state_dict`."""
+    layers = model.named_modules(remove_duplicate=False)
+    return {f"{path}.weight".lstrip("."): m.weight for path, m in layers if isinstance(m, Holder)}
 
 
 def check_shapes(model: nn.Module) -> None:
