@@ -20,14 +20,12 @@ from jquant.checkpoint import destination, hub
 from jquant.checkpoint.companions import CONFIG, TORCH_CONFIG, companions
 from jquant.checkpoint.reader import stored_cache
 from jquant.checkpoint.writer import write_checkpoint
-from jquant.config.config import as_config
 from jquant.utils.textfiles import read_json
 from torch_bridge.arrays import to_numpy
-from torch_bridge.conversion import convert
-from torch_bridge.holder import Holder
+from torch_bridge.conversion import convert, packed_weights
 from torch_bridge.loading import architecture, from_source
 from torch_bridge.model import quantize_model
-from torch_bridge.plugin import JQuantConfig, label, spare_head, untied_state
+from torch_bridge.plugin import JQuantConfig, label, untied_state
 from torch_bridge.sources import Source
 
 _TABLE = re.compile(r"(^|\.)(\w*emb(ed(dings?|_tokens|_positions)?)?|wte|wpe|shared)$")
@@ -68,7 +66,7 @@ def _open(name: str, out: Path, quant: str | None) -> tuple[Any, dict[str, bytes
         return from_source(source, settings, source.widest_dtype()), others | source.files
     model = _from_variables(source) if source.is_tree else _skeleton(source)
     if quant is not None:
-        quantize_model(model, spare_head(as_config(quant), model))
+        quantize_model(model, quant)
     return model, others | companions(source.path)
 
 
@@ -79,13 +77,10 @@ def _with_config(model: Any, files: dict[str, bytes], name: str) -> dict[str, by
 
 
 def _floats(model: nn.Module) -> Iterator[tuple[str, np.ndarray]]:
-    layers = dict(model.named_modules(remove_duplicate=False))
+    packed: dict[str, Any] = packed_weights(model)
     for name, tensor in untied_state(model).items():
-        path, _, leaf = name.rpartition(".")
-        if leaf == "weight" and isinstance(layer := layers[path], Holder):
-            yield name, to_numpy(layer.packed.decode())
-        elif path in layers:
-            yield name, to_numpy(tensor)
+        if name.rpartition(".")[0] not in packed:
+            yield name, to_numpy(packed[name].dequantize() if name in packed else tensor)
 
 
 def _from_variables(source: Source) -> nn.Module:

@@ -1,8 +1,8 @@
-"""What the layers share: a packed `weight`, and its place in a `state_dict`."""
+"""What the layers share: packed weights, and their place in a `state_dict`."""
 
 import dataclasses
 import weakref
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,13 +17,124 @@ from torch_bridge.packed import Packed
 from torch_bridge.tensor import QuantTensor
 
 
-class Holder(nn.Module):
-    """A layer with a packed weight.
+class Held(NamedTuple):
+    """One of a module's packed weights.
 
     Attributes:
-        packed: The weight's buffers.
-        declared: The scheme that the weight must have, with how to choose codes; None for any.
+        packed: Its buffers.
+        declared: The scheme that it must have, with how to choose codes; None for any.
     """
+
+    packed: Packed
+    declared: Scheme | None
+
+    def check(self, packed: Packed) -> None:
+        """Raises unless the other weight can take this one's place."""
+        check_fit(packed, self.packed.shape, self.packed.spec.transposed)
+        if self.declared is not None and not is_packed_as(packed, self.declared):
+            raise ValueError(
+                f"the weight is {packed.spec.scheme}, but the layer is {self.declared}. Quantize "
+                "the model with the config that the weight was packed with."
+            )
+        packed.for_scheme(self.declared)
+
+    def pack(self, name: str, weight: Tensor) -> Packed:
+        """A float weight, quantized as this one is."""
+        own, spec = self.packed, self.packed.spec
+        if weight.shape != own.shape:
+            raise ValueError(
+                f"{name} has shape {tuple(weight.shape)}, but the layer needs {own.shape}."
+            )
+        scheme = self.declared or dataclasses.replace(spec.scheme, activations=spec.activations)
+        if own.kernel_shape:
+            return quantize_kernel(name, weight, scheme)
+        # What was measured of the layer's inputs holds for its new weight too.
+        measured = any(part in INPUT_PARTS for part in own.names) and weight.ndim == 2
+        return quantize(name, weight, scheme, spec.transposed, own if measured else None)
+
+    def load(self, packed: Packed, assign: bool = False) -> None:
+        """Takes the values, for the layers tied to this one too. As `load_state_dict` does."""
+        own, packed = self.packed, packed.for_scheme(self.declared)
+        if not assign:
+            packed = packed.alias().to(None if own.codes.is_meta else own.codes.device, own.dtype)
+        own.become(packed)
+
+    def save(self, destination: dict, key: str) -> None:
+        """The file layout. Tied layers give the same tensors, so a file can hold them once."""
+        notes = self.packed.notes
+        if destination.get(notes.key, False) is notes.marker:
+            parts = {name: destination[f"{notes.key}.{name}"] for name in notes.parts}
+        else:
+            parts = self.packed.file_parts()
+            notes.key, notes.marker, notes.parts = key, from_numpy(MARKER.copy()), list(parts)
+        destination[key] = notes.marker
+        destination.update({f"{key}.{name}": part for name, part in parts.items()})
+
+    def read(self, key: str, weight: Any, parts: dict[str, Tensor]) -> Packed:
+        """What a `state_dict` holds in this weight's place."""
+        if not parts and not isinstance(weight, QuantTensor):
+            return self.pack(key, weight)
+        with naming(key):
+            arrays = {name: to_numpy(part).copy() for name, part in parts.items()}
+            packed = Packed.from_plain(PlainTensor.from_arrays(arrays)) if parts else weight.packed
+            self.check(packed)
+        return packed
+
+
+class Keeper(nn.Module):
+    """A module with packed weights, which are assigned, saved and loaded under their own names."""
+
+    def _held(self) -> dict[str, Held]:
+        raise NotImplementedError
+
+    def _hold(self, leaf: str, packed: Packed, declared: Scheme | None) -> None:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.extra_repr()})"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if (held := self._held().get(name)) is None:
+            super().__setattr__(name, value)
+        elif isinstance(value, QuantTensor):
+            held.check(value.packed)
+            self._hold(name, value.packed.for_scheme(held.declared), held.declared)
+        else:
+            self._hold(name, held.pack(name, value), held.declared)
+
+    def _restore(self: Any) -> None:
+        """Becomes the class that it was mixed into, with the weights decoded."""
+        held, others = self._held(), dict(self.named_parameters(recurse=False))
+        self.__class__ = type(self).__bases__[-1]
+        for name in ("packed", "declared", *others):
+            delattr(self, name)
+        weights = {leaf: nn.Parameter(h.packed.decode().contiguous()) for leaf, h in held.items()}
+        for name, parameter in (weights | others).items():
+            self.register_parameter(name, parameter)
+
+    def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
+        for leaf, held in self._held().items():
+            held.save(destination, prefix + leaf)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self, state: dict, prefix: str, metadata: dict, strict: bool, missing: list, *reports: list
+    ) -> None:
+        rest, assign = dict(state), metadata.get("assign_to_params_buffers", False)
+        for leaf, held in self._held().items():
+            weight = rest.pop(key := prefix + leaf, None)
+            names = [name for name in rest if name.startswith(f"{key}.")]
+            parts = {name.removeprefix(f"{key}."): rest.pop(name) for name in names}
+            if parts or (weight is not None and not is_marker(weight)):
+                held.load(held.read(key, weight, parts), assign)
+            else:
+                missing += [key] if weight is None else []
+                missing += [f"{key}.{name}" for name in ("spec", *held.packed.names)]
+        super()._load_from_state_dict(rest, prefix, metadata, strict, missing, *reports)
+
+
+class Holder(Keeper):
+    """A layer whose one packed weight is `weight`. `packed` and `declared` are as in `Held`."""
 
     _DEFAULT_SCHEME: ClassVar[str]
     packed: Packed
@@ -44,91 +155,22 @@ class Holder(nn.Module):
     @property
     def weight(self) -> Tensor:
         """The weight as a read-only tensor. Assigning a float one quantizes it."""
-        if torch.compiler.is_dynamo_compiling():
-            return self.packed.decode()  # The compiler drops what is not used of it.
-        return (
-            QuantTensor(self.packed)
-            if torch.compiler.is_compiling()
-            else _weight_tensor(self.packed)
-        )
+        return weight_tensor(self.packed)
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.extra_repr()})"
+    def _held(self) -> dict[str, Held]:
+        return {"weight": Held(self.packed, self.declared)} if hasattr(self, "packed") else {}
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name != "weight":
-            super().__setattr__(name, value)
-        elif isinstance(value, QuantTensor):
-            self._check_weight(value.packed)
-            self.packed = value.packed.for_scheme(self.declared)
-        else:
-            self.packed = self._pack_weight("weight", value)
+    def _hold(self, leaf: str, packed: Packed, declared: Scheme | None) -> None:
+        self.declared, self.packed = declared, packed
 
     def _check_weight(self, packed: Packed) -> None:
-        """Raises unless the layer can hold this weight."""
-        check_fit(packed, self.packed.shape, self.packed.spec.transposed)
-        if self.declared is not None and not is_packed_as(packed, self.declared):
-            raise ValueError(
-                f"the weight is {packed.spec.scheme}, but the layer is {self.declared}. Quantize "
-                "the model with the config that the weight was packed with."
-            )
-        packed.for_scheme(self.declared)
+        self._held()["weight"].check(packed)
 
     def _pack_weight(self, name: str, weight: Tensor) -> Packed:
-        """A float weight, quantized as this layer's."""
-        if weight.shape != self.packed.shape:
-            raise ValueError(
-                f"{name} has shape {tuple(weight.shape)}, but the layer needs {self.packed.shape}."
-            )
-        own = dataclasses.replace(self.scheme, activations=self.packed.spec.activations)
-        scheme, transposed = self.declared or own, self.packed.spec.transposed
-        # What was measured of the layer's inputs holds for its new weight too.
-        measured = any(part in INPUT_PARTS for part in self.packed.names)
-        return quantize(name, weight, scheme, transposed, self.packed if measured else None)
+        return self._held()["weight"].pack(name, weight)
 
-    def _load_weight(self, packed: Packed, assign: bool = False) -> None:
-        """Takes the values, for the layers tied to this one too. As `load_state_dict` does."""
-        own, packed = self.packed, packed.for_scheme(self.declared)
-        if not assign:
-            packed = packed.alias().to(None if own.codes.is_meta else own.codes.device, own.dtype)
-        own.become(packed)
-
-    def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
-        """The file layout. Tied layers give the same tensors, so a file can hold them once."""
-        key, notes = f"{prefix}weight", self.packed.notes
-        if destination.get(notes.key, False) is notes.marker:
-            parts = {name: destination[f"{notes.key}.{name}"] for name in notes.parts}
-        else:
-            parts = self.packed.file_parts()
-            notes.key, notes.marker, notes.parts = key, from_numpy(MARKER.copy()), list(parts)
-        destination[key] = notes.marker
-        destination.update({f"{key}.{name}": part for name, part in parts.items()})
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-
-    def _load_from_state_dict(
-        self, state: dict, prefix: str, metadata: dict, strict: bool, missing: list, *reports: list
-    ) -> None:
-        key = f"{prefix}weight"
-        own = {name: part for name, part in state.items() if f"{name}.".startswith(f"{key}.")}
-        weight = own.pop(key, None)
-        parts = {name.removeprefix(f"{key}."): part for name, part in own.items()}
-        rest = {name: value for name, value in state.items() if name != key and name not in own}
-        if parts or (weight is not None and not is_marker(weight)):
-            assign = metadata.get("assign_to_params_buffers", False)
-            self._load_weight(self._read(key, weight, parts), assign)
-        else:
-            missing += [key] if weight is None else []
-            missing += [f"{key}.{name}" for name in ("spec", *self.packed.names)]
-        super()._load_from_state_dict(rest, prefix, metadata, strict, missing, *reports)
-
-    def _read(self, key: str, weight: Any, parts: dict[str, Tensor]) -> Packed:
-        if not parts and not isinstance(weight, QuantTensor):
-            return self._pack_weight(key, weight)
-        with naming(key):
-            arrays = {name: to_numpy(part).copy() for name, part in parts.items()}
-            packed = Packed.from_plain(PlainTensor.from_arrays(arrays)) if parts else weight.packed
-            self._check_weight(packed)
-        return packed
+    def _load_weight(self, packed: Packed) -> None:
+        self._held()["weight"].load(packed)
 
 
 def is_marker(tensor: Tensor) -> bool:
@@ -155,9 +197,9 @@ def check_fit(packed: Packed, shape: tuple[int, ...], transposed: bool) -> None:
 def quantize(
     name: str, weight: Tensor, scheme: Scheme, transposed: bool, inputs: Any = None
 ) -> Packed:
-    """Packs [out, in] if `transposed`, and else [in, out]. Only real values need JAX."""
+    """Packs [..., out, in] if `transposed`, else [..., in, out]. Only real values need JAX."""
     if weight.is_meta:
-        rows, columns = weight.shape
+        rows, columns = weight.shape[-2:]
         size = (columns, rows) if transposed else (rows, columns)
         return Packed.zeros(scheme, size, transposed, weight)
 
@@ -166,8 +208,16 @@ def quantize(
     return jax_arrays.quantize(name, weight, scheme, transposed, inputs)
 
 
-def _weight_tensor(packed: Packed) -> QuantTensor:
+def quantize_kernel(name: str, weight: Tensor, scheme: Scheme) -> Packed:
+    return quantize(name, weight.flatten(1), scheme, True).as_kernel(weight.shape)
+
+
+def weight_tensor(packed: Packed) -> Tensor:
     """One tensor for all tied layers, for as long as anyone holds it."""
+    if torch.compiler.is_dynamo_compiling():
+        return packed.decode()  # The compiler drops what is not used of it.
+    if torch.compiler.is_compiling():
+        return QuantTensor(packed)
     face = packed.notes.face()
     if face is None or (face.dtype, face.device) != (packed.dtype, packed.codes.device):
         face = nn.Parameter(QuantTensor(packed), requires_grad=False)

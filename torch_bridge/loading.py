@@ -21,10 +21,9 @@ from jquant.config.config import ConfigLike
 from jquant.utils.errors import naming, printable
 from jquant.utils.textfiles import parse_json
 from torch_bridge.cache import rounding_of
-from torch_bridge.conversion import kind_of
+from torch_bridge.conversion import kind_of, packed_weights
 from torch_bridge.plugin import JQuantConfig
 from torch_bridge.sources import Source
-from torch_bridge.tensor import QuantTensor
 
 _GENERATION_CONFIG = "generation_config.json"
 # Buffers that older checkpoints hold, and that models now compute from their config.
@@ -73,7 +72,6 @@ def load_model(
 
 
 def from_source(source: Source, settings: JQuantConfig, dtype: torch.dtype) -> PreTrainedModel:
-    settings._spares_head = True
     settings._entry |= source.config.get("quantization_config") or {}
     if gguf_file(source.path):  # Only a description can tell a config from its metadata.
         with naming(source.path):
@@ -92,8 +90,7 @@ def from_source(source: Source, settings: JQuantConfig, dtype: torch.dtype) -> P
     with naming(source.path):
         _check_report(report)
         _check_unused(model, [name for name, tensor in tensors.items() if not tensor.was_read])
-    packed = any(isinstance(getattr(m, "weight", None), QuantTensor) for m in model.modules())
-    if not packed and rounding_of(model) is None:
+    if not packed_weights(model) and rounding_of(model) is None:
         model.hf_quantizer.remove_quantization_config(model)
     if _GENERATION_CONFIG in source.files and model.can_generate():
         fields = parse_json(source.files[_GENERATION_CONFIG])

@@ -41,11 +41,15 @@ def linear(
     implementation: str = "auto",
 ) -> Tensor:
     """`F.linear` with a packed matrix. The result has x's type, or autocast's."""
+    op = torch.ops.jquant.linear if torch.compiler.is_compiling() else _linear
+    return op(autocast(x), bias, parts, form, precision, implementation)
+
+
+def autocast(x: Tensor) -> Tensor:
     device = x.device.type
     if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
-        x = x.to(torch.get_autocast_dtype(device))
-    op = torch.ops.jquant.linear if torch.compiler.is_compiling() else _linear
-    return op(x, bias, parts, form, precision, implementation)
+        return x.to(torch.get_autocast_dtype(device))
+    return x
 
 
 def _linear(
@@ -57,7 +61,7 @@ def _linear(
     implementation: str,
 ) -> Tensor:
     checked_options(precision, implementation)
-    _check_input(x, parts[0], form)
+    check_input(x, parts[0], form)
     product = _product if without_inputs(form) == form else _prepared_product
     return product(x, bias, parts, form, precision == "fast", implementation)
 
@@ -75,7 +79,7 @@ def _prepared_product(
     how, named = spec.activations or Activations(), dict(zip(names, parts, strict=True))
     weight, on_core = (
         (parts[: len(read_form(bare).names)], bare),
-        _uses_core(x, bare, implementation),
+        uses_core(x, bare, implementation),
     )
     wide = inputs.transformed(x, named, how.hadamard)
     if how.has_integer_product and on_core:
@@ -101,7 +105,7 @@ def _product(
     fast: bool,
     implementation: str,
 ) -> Tensor:
-    if _uses_core(x, form, implementation):
+    if uses_core(x, form, implementation):
         matmul = _Transformable.apply if _is_transformed(x) else torch.ops.jquant.matmul.default
         y = matmul(x.float(), parts, form, fast)
     elif torch.compiler.is_compiling() and statically_known_true(x.numel() == x.shape[-1]):
@@ -124,7 +128,7 @@ def _notice_decoding(device: str) -> None:
     )
 
 
-def _check_input(x: Tensor, codes: Tensor, form: str) -> None:
+def check_input(x: Tensor, codes: Tensor, form: str) -> None:
     features = read_form(form).size[0]
     if x.ndim == 0 or x.shape[-1] != features or not x.is_floating_point():
         raise ValueError(
@@ -138,7 +142,7 @@ def _check_input(x: Tensor, codes: Tensor, form: str) -> None:
         )
 
 
-def _uses_core(x: Tensor, form: str, implementation: str) -> bool:
+def uses_core(x: Tensor, form: str, implementation: str) -> bool:
     if implementation not in ("auto", "cpu") or (implementation == "auto" and not x.is_cpu):
         return False
     reason = core.unsupported_reason(form) if x.is_cpu else f"the input is on {x.device}"

@@ -1,6 +1,6 @@
 """A packed weight as torch's buffers, and its way to and from the file layout."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -11,10 +11,14 @@ from jquant.formats import bitstream
 from jquant.formats.layout import BLOCK
 from jquant.formats.plain import PlainTensor
 from jquant.formats.scheme import Scheme, grid_shape, stored
-from jquant.formats.spec import FLOAT_DTYPES, INPUT_PARTS, PARTS, Spec
+from jquant.formats.spec import FLOAT_DTYPES, INPUT_PARTS, PARTS, Origin, Spec
 from torch_bridge import ops
 from torch_bridge.arrays import from_numpy, numpy_dtype, to_numpy, torch_dtype
 from torch_bridge.form import ADAPTER, write_form
+from torch_bridge.gathered import gathered
+
+# In the origin of a matrix [out, in x kernel], it says that torch sees the kernel's own shape.
+_KERNEL = ("a convolution in torch",)
 
 
 class Notes:
@@ -61,7 +65,7 @@ class Packed(nn.Module):
     def zeros(
         cls, scheme: Scheme, size: tuple[int, int], transposed: bool, like: Tensor
     ) -> "Packed":
-        """What the quantizer would give, all zero, with the type and the device of `like`."""
+        """What the quantizer would give, all zero, with the type, device and stack of `like`."""
         spec = Spec(stored(scheme), file_dtype(like.dtype), transposed, (size[0], size[1]))
         inputs, outputs = np.add(size, spec.padding).tolist()
         grid = grid_shape(scheme.tile, *size), torch_dtype(np.dtype(scheme.row.scale_dtype))
@@ -70,7 +74,8 @@ class Packed(nn.Module):
             kinds["offset"] = grid
         if scheme.row.two_level:
             kinds["outer_scale"] = (1, 1), torch.float32
-        parts = {name: like.new_zeros(shape, dtype=dtype) for name, (shape, dtype) in kinds.items()}
+        stack = like.shape[:-2]
+        parts = {n: like.new_zeros((*stack, *shape), dtype=t) for n, (shape, t) in kinds.items()}
         return cls(spec, size, parts).to(like.dtype)
 
     @classmethod
@@ -94,12 +99,20 @@ class Packed(nn.Module):
             arrays = self.to_plain().to_arrays()
             return {name: from_numpy(array.copy()) for name, array in arrays.items()}
         shape = self.size[1], bitstream.stream_bytes(self.size[0], self.spec.scheme.bits)
-        parts = {name: part.t() for name, part in self.named_parts().items()}
-        return parts | {"codes": self.codes.new_empty(shape, dtype=torch.uint8)}
+        codes = self.codes.new_empty((*self.codes.shape[:-2], *shape), dtype=torch.uint8)
+        parts = {n: part if n == "order" else part.mT for n, part in self.named_parts().items()}
+        return parts | {"codes": codes}
+
+    @property
+    def kernel_shape(self) -> tuple[int, ...] | None:
+        """The shape of the convolution's kernel that it stands for, if it does."""
+        origin = self.spec.origin
+        return origin.shape if origin and origin.not_fused == _KERNEL else None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.codes.shape[:-2], *(self.size[::-1] if self.spec.transposed else self.size))
+        matrix = self.size[::-1] if self.spec.transposed else self.size
+        return self.kernel_shape or (*self.codes.shape[:-2], *matrix)
 
     @property
     def nbytes(self) -> int:
@@ -114,6 +127,10 @@ class Packed(nn.Module):
     def alias(self, **spec: Any) -> "Packed":
         """Another holder of the same parts, with these changes to the spec."""
         return Packed(self.spec._replace(**spec), self.size, self.named_parts()).to(self.dtype)
+
+    def as_kernel(self, shape: Sequence[int]) -> "Packed":
+        """A matrix [out, in x kernel] as a convolution's weight of this shape."""
+        return self.alias(origin=Origin(tuple(shape), (), _KERNEL))
 
     def member(self, index: int) -> "Packed":
         """One weight of a stack, counted along its first axis."""
@@ -140,6 +157,8 @@ class Packed(nn.Module):
     def decode(self) -> Tensor:
         """The float weight."""
         weight = torch.ops.jquant.decode(self.parts(), self.form, self.dtype, None)
+        if self.kernel_shape:
+            return weight.reshape(self.kernel_shape)
         return weight if self.spec.transposed else weight.mT
 
     def take(self, ids: Tensor) -> Tensor:
@@ -149,6 +168,10 @@ class Packed(nn.Module):
     def linear(self, x: Tensor, bias: Tensor | None, *options: str) -> Tensor:
         """Contracts the last axis of x with the inputs."""
         return ops.linear(x, bias, self.parts(), self.form, *options)
+
+    def gathered(self, x: Tensor, index: Tensor, *options: str) -> Tensor:
+        """Multiplies each row of x by the member of the stack that `index` names for it."""
+        return gathered(x, index, self.parts(), self.form, *options)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Moves the parts, and lets a cast change only the type that they decode to."""

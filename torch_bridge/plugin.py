@@ -5,7 +5,8 @@ usual. Each weight that arrives is swapped for a packed tensor, and the layers a
 """
 
 import contextlib
-import re
+import copy
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -18,27 +19,23 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from jquant.checkpoint import changes, checksums, safetensors_files
+from jquant.checkpoint import changes, checksums, joining
 from jquant.checkpoint.header import metadata_for
 from jquant.checkpoint.reader import (
     QUANTIZATION_CONFIG,
-    Checkpoint,
     check_quantization_config,
     stored_cache,
 )
-from jquant.config.config import ConfigLike, QuantConfig, as_config, sparing_head
+from jquant.config.config import ConfigLike, as_config
 from jquant.formats.activations import CacheRounding
-from jquant.formats.spec import PARTS
-from jquant.utils.errors import naming
 from torch_bridge import conversion
 from torch_bridge.arrays import to_numpy
 from torch_bridge.cache import check_cache, rounding_of
-from torch_bridge.holder import is_marker, quantize
 from torch_bridge.ops import checked_options
 from torch_bridge.packed import Packed
+from torch_bridge.stored import PART, Stored
 from torch_bridge.tensor import QuantTensor
-
-_PART = rf"\.weight\.(spec|{'|'.join(PARTS)})$"
+from torch_bridge.weights import Weight, tied_weights
 
 
 @register_quantization_config("jquant")
@@ -60,7 +57,7 @@ class JQuantConfig(QuantizationConfigMixin):
         self.quant_method = "jquant"  # type: ignore[assignment]
         self._rules = None if config is None else as_config(config)
         self._options = checked_options(precision, implementation)
-        self._spares_head, self._entry = False, dict(QUANTIZATION_CONFIG)
+        self._entry = dict(QUANTIZATION_CONFIG)
 
     @classmethod
     def from_dict(cls, config_dict: Any, return_unused_kwargs: Any = False, **kwargs: Any) -> Any:
@@ -103,24 +100,35 @@ class Quantizer(HfQuantizer):
             self.swap.source = changes.snapshot(Path(checkpoint_files[0]).parent)
         if (cache := self._cache()) is not None:
             check_cache(model, cache)
-        ties = _ties(model)
-        groups = conversion.tied_groups(model, ties)
-        self.swap.owners = {name: next(iter(group)) for group in groups for name in group}
+        # transformers makes the ties that the config asks for only after loading.
+        groups = tied_weights(model, model.all_tied_weights_keys)
+        self.swap.groups = {weight.key: group for group in groups for weight in group}
+        self.swap.shapes = {w.key: w.parameter.shape for group in groups for w in group}
         if (rules := self.quantization_config._rules) is not None:
-            if self.quantization_config._spares_head:
-                rules = spare_head(rules, model)
-            self.swap.schemes = conversion.plan(model, rules, ties)
+            self.swap.schemes = conversion.forecast(model, rules, groups)
         if self.reads_packed and checkpoint_files:
-            self.swap.stored = _read_packed(Path(checkpoint_files[0]).parent, model)
+            self.swap.stored = Stored(Path(checkpoint_files[0]).parent)
             ignored = model._keys_to_ignore_on_load_unexpected or ()
-            model._keys_to_ignore_on_load_unexpected = {*ignored, _PART}
+            model._keys_to_ignore_on_load_unexpected = {*ignored, PART}
+
+    def update_weight_conversions(self, weight_conversions: Any, model: PreTrainedModel) -> Any:
+        if self.swap.stored is not None:
+            self.swap.stored.follow(weight_conversions, model)
+        return weight_conversions
 
     def _cache(self) -> CacheRounding | None:
         rules, entry = self.quantization_config._rules, self.quantization_config._entry
         return (rules._kv_cache if rules else None) or stored_cache(entry)
 
     def param_needs_quantization(self, model: PreTrainedModel, param_name: str, **_: Any) -> bool:
-        return param_name.endswith(".weight") and _layer(param_name) in self.swap.owners
+        """transformers asks this of all of a checkpoint's tensors before it reads the first."""
+        self.swap.arriving.add(param_name)
+        return self.swap.handles(param_name)
+
+    def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
+        """What a `device_map` is planned by."""
+        nbytes = self.swap.packed_bytes(param_name, param)
+        return nbytes / param.numel() if nbytes else param.element_size()
 
     def get_quantize_ops(self) -> ConversionOps:
         return self.swap
@@ -128,9 +136,9 @@ class Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: Any) -> None:
         if self.swap.source is not None:
             self.swap.source.check()
-        schemes, self.swap = self.swap.schemes, _Swap()
-        conversion.check_shapes(model)
-        conversion.convert(model, schemes, self._cache())
+        self.swap.check_shapes()
+        rules, self.swap = self.quantization_config._rules, _Swap()
+        conversion.convert(model, conversion.plan(model, rules) if rules else {}, self._cache())
         conversion.set_options(model, *self.quantization_config._options)
         # With this set, transformers refuses `.half()` and `.float()`, which are safe here.
         model.is_quantized = False  # type: ignore[assignment]
@@ -142,6 +150,10 @@ class Quantizer(HfQuantizer):
         # A checksum goes by its tensor's name, which transformers would change after this.
         model._weight_conversions = []  # type: ignore[assignment]
         return state, checksums.added(metadata_for(), arrays)
+
+    def remove_quantization_config(self, model: PreTrainedModel) -> None:
+        super().remove_quantization_config(model)
+        vars(model).pop("num_parameters", None)
 
     def is_serializable(self) -> bool:
         return True
@@ -159,28 +171,71 @@ class _Swap(ConversionOps):
     """Gives a packed tensor for a marker, or for a float weight that has a scheme."""
 
     source: changes.Snapshot | None = None
+    stored: Stored | None = None
 
     def __init__(self) -> None:
-        self.owners: dict[str, str] = {}
+        # By key: the places of each weight, and its shape in the model as it was built.
+        self.groups: dict[str, list[Weight]] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
         self.schemes: conversion.Schemes = {}
-        self.stored: dict[str, Packed] = {}
+        self.arriving: set[str] = set()
+
+    def handles(self, key: str) -> bool:
+        """transformers checks the shape of any other tensor itself."""
+        if (group := self.groups.get(key)) is None or group[0].kind != "convolution":
+            return group is not None
+        return bool(self.schemes.get(group[0].name) or self._stored_bytes(key))
+
+    def packed_bytes(self, key: str, empty: Tensor) -> int:
+        """What the parameter will take, or 0 if it stays float."""
+        owner = self.groups[key][0] if key in self.groups else None
+        if self._stored_bytes(key) or not (owner and (scheme := self.schemes.get(owner.name))):
+            return self._stored_bytes(key)
+        return owner.quantize(empty.to("meta"), scheme).nbytes
 
     def convert(  # type: ignore[override]
-        self, tensors: dict[str, Any], source_patterns: list[str], model: nn.Module, **_: Any
+        self, tensors: dict[str, Any], **_: Any
     ) -> dict[str, Tensor]:
         first = {key: t[0] if isinstance(t, list) else t for key, t in tensors.items()}
-        return {key: self._swap(model, source_patterns[0], key, t) for key, t in first.items()}
+        return {key: self._swap(key, t) if key in self.groups else t for key, t in first.items()}
 
-    def _swap(self, model: nn.Module, source: str, key: str, tensor: Tensor) -> Tensor:
-        if is_marker(tensor) and source in self.stored:
-            return QuantTensor(self.stored.pop(source).to(tensor.device, tensor.dtype))
-        scheme = self.schemes.get(_layer(key)) if key.endswith(".weight") else None
-        if scheme is not None and tensor.ndim == 2 and not isinstance(tensor, QuantTensor):
-            transposed = conversion.is_transposed(model.get_submodule(_layer(key)))
+    def check_shapes(self) -> None:
+        for weight in (weight for group in self.groups.values() for weight in group):
+            if (found := weight.parameter.shape) != (shape := self.shapes[weight.key]):
+                raise ValueError(
+                    f"{weight.name}: the weight has shape {tuple(found)}, but the layer needs "
+                    f"{tuple(shape)}. The checkpoint does not fit its config."
+                )
+
+    def _stored_bytes(self, key: str) -> int:
+        return self.stored.nbytes.get(key, 0) if self.stored else 0
+
+    def _swap(self, key: str, tensor: Tensor) -> Tensor:
+        group, tensor = (
+            self.groups[key],
+            self.stored.unmarked(key, tensor) if self.stored else tensor,
+        )
+        if isinstance(tensor, QuantTensor):
+            return _turned(tensor, group[0])
+        # transformers leaves weights untied if their values differ, so those must wait for it.
+        is_settled = sum(weight.key in self.arriving for weight in group) == 1
+        scheme = self.schemes.get(group[0].name)
+        if scheme is not None and is_settled and tensor.shape == self.shapes[key]:
             # transformers would bury the error. The conversion at the end raises it again.
             with contextlib.suppress(ValueError):
-                return QuantTensor(quantize(self.owners[_layer(key)], tensor, scheme, transposed))
+                return QuantTensor(group[0].quantize(tensor, scheme))
         return tensor
+
+
+def _turned(tensor: QuantTensor, weight: Weight) -> Tensor:
+    """Other libraries' files do not say which axis of a stack of experts has the inputs."""
+    if weight.kind != "experts" or tensor.packed.spec.transposed == weight.transposed:
+        return tensor
+    if tensor.scheme.format == "mxfp4" and not weight.transposed:
+        return tensor.mT  # gpt-oss's files hold [experts, out, in], but its model does not.
+    if (plain := joining.turned(tensor.packed.to_plain())) is None:
+        return tensor
+    return QuantTensor(Packed.from_plain(plain).to(tensor.device, tensor.dtype))
 
 
 def mark_quantized(module: nn.Module) -> None:
@@ -194,6 +249,21 @@ def mark_quantized(module: nn.Module) -> None:
         ties = model.all_tied_weights_keys.items()
         floats = dict(model.named_parameters(remove_duplicate=False))
         model._tied_weights_keys = {user: owner for user, owner in ties if user in floats}
+        # A shallow copy shares the layers. The model itself would make a cycle, and be freed late.
+        vars(model).pop("num_parameters", None)
+        model.num_parameters = functools.partial(_num_parameters, copy.copy(model))
+
+
+def _num_parameters(
+    model: PreTrainedModel, only_trainable: bool = False, exclude_embeddings: bool = False
+) -> int:
+    """`PreTrainedModel.num_parameters`, with the packed weights, which are frozen."""
+    count = type(model).num_parameters(model, only_trainable, exclude_embeddings)
+    owners = [] if only_trainable else [group[0] for group in tied_weights(model)]
+    owners = [
+        weight for weight in owners if not (exclude_embeddings and weight.kind == "embedding")
+    ]
+    return count + sum(weight.parameter.numel() for weight in owners if weight.is_held)
 
 
 conversion.AFTER_CONVERT.append(mark_quantized)
@@ -214,45 +284,3 @@ def untied_state(model: nn.Module) -> dict[str, Tensor]:
         if user in state and model.get_parameter(user) is model.get_parameter(owner):
             state = {key: t for key, t in state.items() if not f"{key}.".startswith(f"{user}.")}
     return state
-
-
-def spare_head(config: QuantConfig, model: nn.Module) -> QuantConfig:
-    """`sparing_head`, for the output head that a transformers model names, if it names one."""
-    head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
-    for group in conversion.tied_groups(model, _ties(model)):
-        if head in group.values():
-            return sparing_head(config, next(iter(group)))
-    return config
-
-
-def _ties(model: nn.Module) -> dict[str, str]:
-    """The ties that the config asks for, which transformers makes only after loading."""
-    ties = getattr(model, "all_tied_weights_keys", {})
-    return {_layer(user): _layer(owner) for user, owner in ties.items()}
-
-
-def _layer(key: str) -> str:
-    return key.removesuffix(".weight")
-
-
-def _read_packed(folder: Path, model: PreTrainedModel) -> dict[str, Packed]:
-    checkpoint, (entries, _) = Checkpoint(folder), safetensors_files.scan(folder)
-    with naming(folder):
-        _check_complete(set(checkpoint), model)
-    names = (name for name in checkpoint if f"{name}.spec" in entries)
-    return {name: Packed.from_plain(checkpoint[name]) for name in names}  # type: ignore[arg-type]
-
-
-def _check_complete(names: set[str], model: PreTrainedModel) -> None:
-    """transformers would fill a missing weight at random, which suits only a new head."""
-    if orphans := sorted(name for name in names if re.search(_PART, name)):
-        raise ValueError(f"the checkpoint has {orphans[0]!r} without its weight; it is incomplete.")
-    if type(model).__name__ not in (model.config.architectures or ()):
-        return
-    names = names | {f"{model.base_model_prefix}.{name}" for name in names}
-    ties = model.all_tied_weights_keys
-    found = {ties.get(name, name) for name in names}
-    optional = model._keys_to_ignore_on_load_missing or ()
-    for name, _ in model.named_parameters():
-        if ties.get(name, name) not in found and not any(re.search(p, name) for p in optional):
-            raise ValueError(f"the checkpoint lacks {name!r}; it is incomplete.")

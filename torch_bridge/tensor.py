@@ -2,15 +2,17 @@
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F  # noqa: N812
 from torch import Tensor
 
+from jquant.checkpoint import joining
 from jquant.formats.scheme import Scheme
 from jquant.utils.errors import notice_once
+from torch_bridge.form import ADAPTER
 from torch_bridge.packed import Packed
 
 aten = torch.ops.aten
@@ -23,8 +25,9 @@ _READ_ONLY = (
 class QuantTensor(Tensor):
     """A read-only float tensor whose values are packed.
 
-    `F.linear`, matrix products that sum over its inputs, `F.embedding`, `w[rows]`, `.T` and `.to`
-    work on the packed values. Any other op decodes the whole weight first, and says so once.
+    `F.linear`, matrix products that sum over its inputs, `F.embedding`, `w[rows]`, `.T`, `.to`,
+    `stack`, and `cat` along its outputs work on the packed values. A convolution decodes the whole
+    weight first. So does any other op, and says so once.
     """
 
     packed: Packed
@@ -125,22 +128,27 @@ def _is_matrix(weight: Any, transposed: bool) -> bool:
     """Whether `weight` is one packed matrix: [out, in] if `transposed`, and else [in, out]."""
     return (
         isinstance(weight, QuantTensor)
-        and weight.packed.codes.ndim == 2
+        and len(weight.packed.shape) == 2
         and weight.packed.spec.transposed == transposed
     )
+
+
+def _has_matrices(weight: Any) -> bool:
+    """Whether it is packed, and has the shape of its matrix or of a stack of them."""
+    return isinstance(weight, QuantTensor) and not weight.packed.kernel_shape
 
 
 def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor | None:
     return weight.packed.linear(input, bias) if _is_matrix(weight, True) else None
 
 
-def _matmul(input: Tensor, other: Any, **options: Any) -> Tensor | None:
+def _matmul(input: Any, other: Any, **options: Any) -> Tensor | None:
     """Every product that sums over a weight's inputs, since those may have to be rounded."""
     if options or not (isinstance(input, Tensor) and isinstance(other, Tensor)):
         return None
     if isinstance(other, QuantTensor) and not other.packed.spec.transposed:
         return _product(_decoded(input), other.packed)
-    if isinstance(input, QuantTensor) and input.packed.spec.transposed and other.ndim:
+    if _has_matrices(input) and input.packed.spec.transposed and other.ndim:
         y = _product(_decoded(other if other.ndim == 1 else other.mT), input.packed)
         return y if other.ndim == 1 else y.mT
     return None
@@ -155,6 +163,10 @@ def _product(x: Tensor, packed: Packed) -> Tensor:
     x = x.expand(*torch.broadcast_shapes(x.shape[:-2], packed.shape[:-2]), *x.shape[-2:])
     if len(packed.codes) == 1:
         return _product(x, packed.member(0))
+    if rank == x.ndim == 3 and torch.compiler.is_compiling():  # One node, and not one a member.
+        index = torch.arange(x.shape[0], device=x.device)[:, None].expand(x.shape[:2])
+        y = packed.gathered(x.flatten(0, 1), index.flatten(), "exact", "auto")
+        return y.unflatten(0, x.shape[:2])
     ys = [_product(rows, packed.member(at)) for at, rows in enumerate(x.unbind(-rank))]
     return torch.stack(ys, -rank)
 
@@ -184,9 +196,14 @@ def _rows(weight: Any, index: Any) -> Tensor | None:
     is_ids = isinstance(index, Tensor) and index.dtype in (torch.int32, torch.int64)
     if _is_matrix(weight, True) and (is_ids or isinstance(index, int | slice)):
         return weight.packed.take(torch.arange(len(weight), device=weight.device)[index])
-    if isinstance(weight, QuantTensor) and weight.ndim > 2 and type(index) is int:
+    if _has_matrices(weight) and weight.ndim > 2 and type(index) is int:
         return QuantTensor(weight.packed.member(index))
     return weight if index is Ellipsis else None
+
+
+def _convolving(convolve: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Decoding is all that a packed kernel is meant for, so it needs no notice."""
+    return lambda *args, **kwargs: _call_decoded(convolve, args, kwargs)
 
 
 def _assign(weight: Any, *_: Any) -> None:
@@ -196,7 +213,7 @@ def _assign(weight: Any, *_: Any) -> None:
 
 def _transpose(weight: QuantTensor, first: int = 0, second: int = 1) -> Packed | None:
     rank = weight.ndim
-    if {first % rank, second % rank} != {rank - 2, rank - 1}:
+    if {first % rank, second % rank} != {rank - 2, rank - 1} or not _has_matrices(weight):
         return None
     return weight.packed.alias(transposed=not weight.packed.spec.transposed)
 
@@ -211,6 +228,34 @@ def _to(weight: QuantTensor, dtype: Any = None, device: Any = None, **_: Any) ->
     return weight.packed.alias().to(device=device, dtype=dtype)
 
 
+def _stack(weights: Sequence[Tensor], dim: int = 0) -> Packed | None:
+    return _joined(joining.stacked, weights) if dim == 0 else None
+
+
+def _cat(weights: Sequence[Any], dim: int = 0) -> Packed | None:
+    first = weights[0]
+    if _has_matrices(first) and dim % first.ndim == first.ndim - 1 - first.packed.spec.transposed:
+        return _joined(joining.side_by_side, weights)
+    return None
+
+
+def _joined(join: Callable[[list], Any], weights: Sequence[Any]) -> Packed | None:
+    """transformers joins the experts of a checkpoint that holds each one by itself."""
+    first = weights[0]
+    for weight in weights:
+        if not _has_matrices(weight) or weight.is_meta or ADAPTER[0] in weight.packed.names:
+            return None
+        if (weight.dtype, weight.device) != (first.dtype, first.device):
+            return None
+    if plain := join([weight.packed.to_plain() for weight in weights]):
+        return Packed.from_plain(plain).to(first.device, first.dtype)
+    notice_once(
+        "jquant joins packed weights, such as a checkpoint's experts, only if they have one scheme "
+        "and read their inputs alike. These do not, so the result is float. A config can pack it."
+    )
+    return None
+
+
 # Each gives None where its arguments need the whole float weight.
 _SHORTCUTS: dict[Callable, Callable[..., Tensor | None]] = {
     F.linear: _linear,
@@ -220,6 +265,7 @@ _SHORTCUTS: dict[Callable, Callable[..., Tensor | None]] = {
     **dict.fromkeys([torch.bmm, Tensor.bmm], _of_ranks(3, 3)),
     **dict.fromkeys([torch.mv, Tensor.mv], _of_ranks(2, 1)),
     **dict.fromkeys([torch.addmm, Tensor.addmm], _addmm),
+    **{convolve: _convolving(convolve) for convolve in (F.conv1d, F.conv2d, F.conv3d)},
     Tensor.__getitem__: _rows,
     Tensor.__setitem__: _assign,
     Tensor.data.__set__: _assign,  # type: ignore[attr-defined]
@@ -232,4 +278,6 @@ _KEEPING_PACKED: dict[Any, Callable[..., Packed | None]] = {
     aten.t.default: _transpose,
     aten.transpose.int: _transpose,
     aten.permute.default: _permute,
+    aten.stack.default: _stack,
+    aten.cat.default: _cat,
 }

@@ -17,7 +17,7 @@ from jquant.utils import limits
 from jquant.utils.errors import check_choice, naming
 from jquant.utils.textfiles import check_depth, parse_json, read_json
 
-_HEAD_SCHEME = Scheme.parse("int6")
+HEAD_SCHEME = Scheme.parse("int6")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,12 +137,23 @@ def rule_for(config: QuantConfig, name: str, kind: str) -> Rule | None:
     return rules[0] if rules else None
 
 
-def sparing_head(config: QuantConfig, head: str) -> QuantConfig:
-    """A lone scheme under 6 bits leaves the layer `head` at int6: its errors reach every logit."""
+def first_rule(config: QuantConfig, name: str) -> Rule | None:
+    """As `rule_for` a linear layer, for a weight that other libraries' configs do not know of."""
+    return next((r for r in config._rules if "linear" in r.kinds and r.matches(name)), None)
+
+
+def is_named(config: QuantConfig, name: str) -> bool:
+    """Whether its rule is a native one other than `*`, as an optional layer's must be."""
+    rule = first_rule(config, name)
+    return rule is not None and rule.syntax == "glob" and not rule.is_catch_all
+
+
+def sparing_head(config: QuantConfig, *heads: str) -> QuantConfig:
+    """A lone scheme under 6 bits leaves an output head at int6: its errors reach every logit."""
     scheme = config._rules[0].scheme if config._bare else None
-    if scheme is None or scheme.bits >= _HEAD_SCHEME.bits:
+    if scheme is None or scheme.bits >= HEAD_SCHEME.bits:
         return config
-    return QuantConfig((Rule(head, _HEAD_SCHEME), *config._rules))
+    return QuantConfig((*(Rule(head, HEAD_SCHEME) for head in heads), *config._rules))
 
 
 def _is_path(text: str) -> bool:

@@ -48,7 +48,7 @@ class Rule:
 
     def scheme_of(self, kind: str) -> Scheme | None:
         """An embedding's inputs are ids, so it has no activations."""
-        if self.scheme is None or kind == "linear":
+        if self.scheme is None or self.scheme.activations is None or kind == "linear":
             return self.scheme
         return dataclasses.replace(self.scheme, activations=None)
 

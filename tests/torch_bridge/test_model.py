@@ -1,6 +1,7 @@
 import copy
 import io
 import logging
+import warnings
 import weakref
 
 import numpy as np
@@ -170,6 +171,40 @@ def test_a_weight_that_another_module_holds_is_refused():
         quantize_model(model, "int8")
 
 
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: nn.Conv1d(8, 24, 5, padding=2, padding_mode="reflect"), (2, 8, 9)),
+        (lambda: nn.Conv2d(8, 24, (3, 2), stride=2, groups=2), (2, 8, 9, 7)),
+    ],
+)
+def test_a_convolution_that_a_rule_names(make, shape):
+    model, x = modules(conv=make, fc=dense), torch.from_numpy(normal(*shape))
+    twin, config = copy.deepcopy(model), rules(("conv", "int4"), ("*", "int8"))
+    quantize_model(model, config)
+    kernel = twin.conv.weight.data
+    kernel.copy_(torch.from_numpy(values(model.conv)).view_as(kernel))
+    assert 0.01 < relative_error(kernel, modules(conv=make).conv.weight.detach()) < 0.15
+    with torch.device("meta"):
+        loaded = quantize_model(modules(conv=make, fc=dense), config)
+    loaded.load_state_dict(model.state_dict(), assign=True)
+    program = torch.export.export(model.conv, (x,))
+    assert torch.ops.jquant.decode.default in [node.target for node in program.graph.nodes]
+    (restored := copy.deepcopy(model.conv)).to_float()
+    assert repr(restored) == repr(twin.conv)
+    for variant in model.conv, loaded.conv, program.module(), restored:
+        assert relative_error(variant(x).detach(), twin.conv(x).detach()) < 1e-5
+
+
+def test_large_weights_that_stay_float_get_one_warning():
+    parts = dict(conv=lambda: nn.Conv1d(64, 64, 4), attention=lambda: nn.MultiheadAttention(64, 2))
+    with pytest.warns(UserWarning, match="87% .* is conv: a convolution.* all 2") as said:
+        model = quantize_model(modules(**parts), "int8")
+    assert (len(said), type(model.conv)) == (1, nn.Conv1d)
+    with warnings.catch_warnings(action="error"):
+        quantize_model(model, rules(("conv", None), ("*.in_proj_weight", None), ("*", "int8")))
+
+
 def test_a_second_conversion():
     model = quantize_model(modules(up=dense), "int8")
     assert quantize_model(model, "int8", precision="fast").up.precision == "fast"
@@ -198,7 +233,8 @@ def test_attention_that_reads_the_weight_itself():
     x = torch.from_numpy(normal(2, 5, 64))
     with torch.inference_mode():
         want = model(x)
-    quantize_model(model, "int8")
+    with pytest.warns(UserWarning, match="in_proj_weight"):
+        quantize_model(model, "int8")
     assert isinstance(model.self_attn.out_proj, QuantLinear)
     with torch.inference_mode():
         got = model(x)

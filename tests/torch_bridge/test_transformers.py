@@ -144,13 +144,43 @@ def test_one_folder_serves_both_frameworks(name, tmp_path):
     assert np.array_equal(logits(fresh), logits(model))
 
 
-def test_only_load_model_spares_the_head_and_defaults_to_fast(floats):
+def test_only_a_lone_scheme_spares_the_head_and_only_load_model_is_fast(floats):
     config = {"quant_method": "jquant", "rules": [{"match": "*", "scheme": "int4"}]}
-    plain = tf.AutoModelForCausalLM.from_pretrained(floats, quantization_config=config).lm_head
+    plain = tf.AutoModelForCausalLM.from_pretrained(floats, quantization_config=config)
     spared = load_model(floats, "int4").lm_head
-    assert (plain.scheme.format, plain.precision) == ("int4", "exact")
+    assert (plain.lm_head.scheme.format, plain.lm_head.precision) == ("int4", "exact")
     assert (spared.scheme.format, spared.precision) == ("int6", "fast")
     assert not hasattr(load_model(floats).config, "quantization_config")
+    twin = quantize_model(build("llama"), "int4")
+    twin.load_state_dict(plain.state_dict())
+    assert np.array_equal(logits(quantize_model(twin, "int4")), logits(plain))
+
+
+def test_a_head_that_only_the_config_ties_is_the_same_by_every_route(tmp_path):
+    model, load = build("t5"), tf.T5ForConditionalGeneration.from_pretrained
+    model.lm_head.weight = torch.nn.Parameter(torch.from_numpy(normal(64, 64)))  # As in flan-t5.
+    model.save_pretrained(source := tmp_path / "float")
+    assert convert(source, tmp_path / "converted", "--quant", "int4") == 0
+    want = quantize_model(load(source), "int4")
+    assert (want.shared.scheme.format, want.lm_head.scheme.format) == ("int4", "int6")
+    for twin in (
+        load(source, quantization_config=JQuantConfig("int4")),
+        load_model(source, "int4", precision="exact"),
+        load(tmp_path / "converted"),
+    ):
+        assert np.array_equal(logits(twin, "t5"), logits(want, "t5"))
+
+
+def test_parameters_are_counted_as_in_float_and_placed_by_packed_bytes(floats, packed):
+    model, load = build("llama"), tf.AutoModelForCausalLM.from_pretrained
+    room = dict(device_map="auto", max_memory={"cpu": model.get_memory_footprint() // 2})
+    for twin in (
+        load(packed, **room),
+        load(floats, quantization_config=JQuantConfig("int8"), **room),
+    ):
+        for options in {}, dict(exclude_embeddings=True):
+            assert twin.num_parameters(**options) == model.num_parameters(**options)
+        assert twin.num_parameters(only_trainable=True) == 3 * 64, "the norms"
 
 
 def test_another_head_on_a_packed_body(packed):

@@ -30,11 +30,11 @@ class Layer:
 
     def __init__(self, name: str, entries: Mapping[str, Entry]) -> None:
         self.name = name
-        self._entries = entries
+        self.entries = entries
         self._used: set[str] = set()
 
     def __contains__(self, suffix: str) -> bool:
-        return suffix in self._entries
+        return suffix in self.entries
 
     def entry(self, suffix: str) -> Entry:
         if suffix not in self:
@@ -42,7 +42,7 @@ class Layer:
                 f"{self.name + suffix!r} is missing, though the config implies it. {DISAGREE}"
             )
         self._used.add(suffix)
-        return self._entries[suffix]
+        return self.entries[suffix]
 
     def shape(self, suffix: str, rank: int) -> tuple[int, ...]:
         shape = self.entry(suffix).shape
@@ -83,7 +83,7 @@ class Layer:
         return self.read(suffix, dtypes, grid_shape(tile, shape[1], shape[0])[::-1])
 
     def check_all_used(self) -> None:
-        if unused := sorted(self._entries.keys() - self._used):
+        if unused := sorted(self.entries.keys() - self._used):
             raise ValueError(
                 f"the config leaves no place for {self.name + unused[0]!r}. {DISAGREE}"
             )

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jquant.architectures.tensors import has_bias
+from jquant.checkpoint.hf import stacks
 from jquant.checkpoint.hf.auto_round import AutoRound
 from jquant.checkpoint.hf.awq import Awq, take_divisors, with_divided_inputs
 from jquant.checkpoint.hf.bitsandbytes import BitsAndBytes
@@ -59,6 +60,7 @@ def import_tensors(
 ) -> tuple[Readers, dict[str, dict[str, Any]]]:
     """How to read each tensor; and, by layer, how the file asks for activations to be rounded."""
     method, rest = method_for(config["quantization_config"]), dict(entries)
+    bare = stacks.name_as_layers(rest)
     layers = _take_layers(method, rest)
     activations = _take_activations(method, layers, rest)
     check_unquantized(rest)
@@ -73,7 +75,7 @@ def import_tensors(
     readers: dict[str, Callable[[], Any]] = {name: entry.read for name, entry in rest.items()}
     for layer in layers:
         read = functools.partial(_read, method, layer, divisors.get(layer.name))
-        readers[layer.name + method.WEIGHT] = read
+        readers[layer.name if layer.name in bare else layer.name + method.WEIGHT] = read
     return dict(sorted(readers.items())), activations
 
 
@@ -102,8 +104,7 @@ def _check_float(entries: Mapping[str, Entry]) -> None:
 
 
 def _read(method: Method, layer: Layer, divisors: Layer | None) -> PlainTensor:
-    tensor = method.read(layer)
-    layer.check_all_used()
+    tensor = stacks.read(method, layer)
     return tensor if divisors is None else with_divided_inputs(tensor, divisors)
 
 
