@@ -10,6 +10,7 @@ from jquant.array import QuantArray, is_packed
 from jquant.calibration.fitting import calibrate
 from jquant.calibration.observers import listed_batches
 from jquant.config.config import ConfigLike, as_config
+from jquant.formats.scheme import Scheme
 from jquant.quantizer.tree import Packer, Site, schemes_of
 from jquant.tracing.members import Weight
 from jquant.utils.progress import showing_progress
@@ -33,15 +34,12 @@ def calibrate_sites(
     identities = [site.identity for site, _ in todo]
     listed = [batch if type(batch) is tuple else (batch,) for batch in listed_batches(batches)]
     _refuse_explicit_axes([listed, [site.weight for site, _ in todo]])
-    fixed = _fixed_leaves(listed)
-    _check_shapes(listed := [_with_leaves(batch, dict.fromkeys(fixed)) for batch in listed])
 
-    def apply(arrays: list, batch: tuple) -> Any:
-        return model(dict(zip(identities, arrays, strict=True)), _with_leaves(batch, fixed))
+    def apply(arrays: Sequence[Any], batch: tuple) -> Any:
+        return model(dict(zip(identities, arrays, strict=True)), batch)
 
-    with showing_progress("Calibrating") as progress:
-        weights, schemes = [_weight(site) for site, _ in todo], [scheme for _, scheme in todo]
-        found = calibrate(apply, weights, schemes, listed, key, progress)
+    weights, schemes = [_weight(site) for site, _ in todo], [scheme for _, scheme in todo]
+    found = calibrate_weights(apply, weights, schemes, listed, key)
     packed = dict(zip(identities, found, strict=True))
     for site, _ in todo if donate else ():
         if isinstance(site.weight, jax.Array):
@@ -49,7 +47,30 @@ def calibrate_sites(
     return [packed.get(s.identity, s.weight if is_packed(s.weight) else None) for s in sites]
 
 
+def calibrate_weights(
+    model: Callable[[Sequence[Any], tuple], Any],
+    weights: Sequence[Weight],
+    schemes: Sequence[Scheme],
+    batches: Sequence[tuple],
+    key: jax.Array | None = None,
+) -> list[QuantArray]:
+    """`calibrate`, for a user's batches: they are checked, and may hold settings."""
+    fixed = _fixed_leaves(batches)
+    _check_shapes(batches := [_with_leaves(batch, dict.fromkeys(fixed)) for batch in batches])
+
+    def apply(arrays: list, batch: tuple) -> Any:
+        return model(arrays, _with_leaves(batch, fixed))
+
+    with showing_progress("Calibrating") as progress:
+        return calibrate(apply, weights, schemes, batches, key, progress)
+
+
 def _weight(site: Site) -> Weight:
+    if isinstance(site.weight, jax.ShapeDtypeStruct):
+        raise ValueError(
+            f"{site.name} is only a shape, and calibration needs its values. To get `like` for "
+            "jquant.load, leave out calibrate=."
+        )
     like = jax.eval_shape(jnp.asarray, site.weight)
     return Weight(site.name, site.kind, like, lambda: site.weight, site.view)
 

@@ -21,10 +21,6 @@ _TWINS: dict[type, type] = {nnx.Linear: QuantLinear, nnx.Embed: QuantEmbed}
 _VALUES = jax.Array, np.ndarray, np.generic, np.dtype, int, float, str, type, jax.sharding.Sharding
 
 
-class _ImpureError(Exception):
-    """The call does what a function of arrays cannot, such as to add a variable."""
-
-
 def adopt(layer: nnx.Module) -> None:
     """Gives the layer a subclass, whose own methods run on packed weights."""
     object.__setattr__(layer, "__class__", converted_class(float_class(layer)))
@@ -68,7 +64,7 @@ def _transformed(method: Callable[..., Any]) -> Callable[..., Any]:
         if is_layer or any(map(_is_traced, jax.tree.leaves((weights, args, kwargs)))):
             try:
                 return _traced_call(method, self, args, kwargs)
-            except (_ImpureError, *tracing.NEEDS_VALUES) as error:
+            except tracing.UNTRACEABLE as error:
                 _warn_of_stacks(method, error, weights)
         return method(self, *args, **kwargs)
 
@@ -79,9 +75,9 @@ def _traced_call(method: Callable[..., Any], layer: nnx.Module, args: tuple, kwa
     """Runs on a copy, and then gives the variables that it changed their new values."""
     nodes = layer, args, kwargs
     if strangers := [leaf for leaf in _leaves((args, kwargs)) if not _is_value(leaf)]:
-        raise _ImpureError(f"it takes a {type(strangers[0]).__name__}, which is no array")
+        raise tracing.ImpureError(f"it takes a {type(strangers[0]).__name__}, which is no array")
     graph, flat = nnx.flatten(nodes, graph=True)
-    packed = [at for at, leaf in enumerate(flat.leaves) if _is_packed(leaf)]
+    packed = dict.fromkeys(at for at, leaf in enumerate(flat.leaves) if _is_packed(leaf))
 
     def call(arrays: Sequence[Any]) -> Any:
         copies = [leaf.copy() if isinstance(leaf, nnx.Variable) else leaf for leaf in flat.leaves]
@@ -94,10 +90,12 @@ def _traced_call(method: Callable[..., Any], layer: nnx.Module, args: tuple, kwa
         result = method(given, *given_args, **given_kwargs)
         after, kept = nnx.flatten(copy, graph=True)
         if after != graph or any(a is not b for a, b in zip(kept.leaves, copies, strict=True)):
-            raise _ImpureError("it changes more than the values of variables")
+            raise tracing.ImpureError("it changes more than the values of variables")
         if any(isinstance(leaf, nnx.Variable | nnx.Pytree) for leaf in _leaves(result)):
-            raise _ImpureError("it returns a module or a variable")
-        changed = {at: new for at, new in enumerate(map(_content, copies)) if new is not before[at]}
+            raise tracing.ImpureError("it returns a module or a variable")
+        # NNX's own transforms write every variable back, and a packed one has to stay packed.
+        now = {at: _content(leaf) for at, leaf in enumerate(copies) if at not in packed}
+        changed = {at: new for at, new in now.items() if new is not before[at]}
         return result, changed
 
     weights = [flat.leaves[at].packed(_name(layer, flat.paths[at])) for at in packed]
@@ -121,7 +119,7 @@ def _refuse_stack(layer: nnx.Module, method: Callable[..., Any]) -> None:
 def _warn_of_stacks(method: Callable[..., Any], error: Exception, weights: Sequence[Any]) -> None:
     """Layers that are called one by one lose nothing else. A direct read has its own warning."""
     if any(weight.get_raw_value().ndim > weight.packed_rank for weight in weights):
-        cause = error if isinstance(error, _ImpureError) else "it reads the values of arrays"
+        cause = error if isinstance(error, tracing.ImpureError) else "it reads the values of arrays"
         notice_once(
             f"jquant cannot trace {method.__qualname__} as a whole, as {cause}. So a scan in it "
             "copies each layer's packed weights, which is slower."
@@ -137,7 +135,7 @@ def _leaves(tree: Any) -> list[Any]:
 
 
 def _is_value(leaf: object) -> bool:
-    return isinstance(leaf, (*_VALUES, nnx.Variable, nnx.Pytree, jax.P)) or inspect.isroutine(leaf)
+    return isinstance(leaf, (*_VALUES, nnx.Variable, nnx.Pytree, jax.P))
 
 
 def _is_packed(node: object) -> bool:

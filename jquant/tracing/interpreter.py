@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import Literal
@@ -118,7 +119,7 @@ def _finished(y: jax.Array, ref: WeightRef, like: Any, asked: bool = False) -> j
 
     The result of an `unplaced` weight lies as the op left it, unless the model `asked` otherwise.
     """
-    y = y if ref.factor is None else y * ref.factor
+    y = y if ref.factor is None else y.astype(ref.factor.dtype) * ref.factor
     y = y if y.dtype == like.dtype else y.astype(like.dtype)
     if like.sharding.mesh.empty:
         return y
@@ -137,6 +138,17 @@ def _placed(x: Any, like: Any) -> Any:
 
 def _body(closed: Any, *args: Any) -> list[Any]:
     return list(map(_placed, evaluate(closed, *args), closed.out_avals))
+
+
+def _forwarding(closed: Any, forwards: dict[int, int], *args: Any) -> list[Any]:
+    """As `evaluate`, but None for a weight that is only handed back, as NNX's transforms do.
+
+    `forwards` gets the argument's position for each of those results.
+    """
+    results, places = _evaluate(closed, args), {id(x): at for at, x in enumerate(args) if is_ref(x)}
+    forwards |= {at: places[id(y)] for at, y in enumerate(results) if id(y) in places}
+    kept = [None if at in forwards else y for at, y in enumerate(results)]
+    return _arrays(kept, getattr(closed, "jaxpr", closed).outvars, "a result")
 
 
 def _carry(operands: Sequence[Any], variables: Sequence[Any], loop: str) -> list[Any]:
@@ -165,8 +177,10 @@ def _jit(equation: Any, operands: list[Any], *, jaxpr: Any, **params: Any) -> li
 def _remat(equation: Any, operands: list[Any], *, jaxpr: Any, **params: Any) -> list[Any]:
     # One flag for each operand would not fit ours, which hold no weights.
     prevent_cse = any(jax.tree.leaves(params["prevent_cse"]))
-    body = functools.partial(evaluate, jaxpr)
-    return jax.checkpoint(body, prevent_cse=prevent_cse, policy=params["policy"])(*operands)
+    forwards: dict[int, int] = {}
+    body = functools.partial(_forwarding, jaxpr, forwards)
+    results = jax.checkpoint(body, prevent_cse=prevent_cse, policy=params["policy"])(*operands)
+    return [operands[forwards[at]] if at in forwards else y for at, y in enumerate(results)]
 
 
 def _cond(equation: Any, operands: list[Any], *, branches: Any, **params: Any) -> list[Any]:
@@ -183,11 +197,22 @@ def _cond(equation: Any, operands: list[Any], *, branches: Any, **params: Any) -
 def _while(equation: Any, operands: list[Any], **params: Any) -> list[Any]:
     tested, fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
     consts = _looping(operands[:fixed])
-    return lax.while_loop(
-        lambda carry: evaluate(params["cond_jaxpr"], *consts[:tested], *carry)[0],
-        lambda carry: _body(params["body_jaxpr"], *consts[tested:], *carry),
-        _carry(operands[fixed:], equation.invars[fixed:], "while"),
-    )
+
+    def goes_on(carry: list[Any]) -> jax.Array:
+        return evaluate(params["cond_jaxpr"], *consts[:tested], *carry)[0]
+
+    def step(carry: list[Any]) -> list[Any]:
+        results = _body(params["body_jaxpr"], *consts[tested:], *carry)
+        if not params["cond_jaxpr"].out_avals[0].ndim:
+            return results
+        # Under `vmap` each sample has a condition, and those that are done keep their values.
+        going, pairs = goes_on(carry), zip(results, carry, strict=True)
+        return [
+            jnp.where(lax.expand_dims(going, range(going.ndim, x.ndim)), y, x) for y, x in pairs
+        ]
+
+    first = _carry(operands[fixed:], equation.invars[fixed:], "while")
+    return lax.while_loop(lambda carry: jnp.any(goes_on(carry)), step, first)
 
 
 def _scan(equation: Any, operands: list[Any], *, jaxpr: Any, **params: Any) -> list[Any]:
@@ -195,7 +220,8 @@ def _scan(equation: Any, operands: list[Any], *, jaxpr: Any, **params: Any) -> l
     # Operands are constants, carries and scanned arrays. Only the last lose an axis inside.
     whole = _count_unchanged(equation.invars, jaxpr.in_avals)
     carried = _count_unchanged(equation.outvars, jaxpr.out_avals)
-    fixed, operands = whole - carried, _looping(operands)
+    fixed, given, operands = whole - carried, operands, _looping(operands)
+    forwards: dict[int, int] = {}
     stacks = [x.pick([0]) if is_ref(x) else x for x in operands[whole:]]
 
     def member(stack: Any, x: Any) -> Any:
@@ -204,14 +230,20 @@ def _scan(equation: Any, operands: list[Any], *, jaxpr: Any, **params: Any) -> l
         return stack.replace(index=x, shape=stack.shape[1:], axes=stack.axes[1:])
 
     def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = _body(jaxpr, *operands[:fixed], *carry, *map(member, stacks, xs))
+        args = *operands[:fixed], *carry, *map(member, stacks, xs)
+        results = _forwarding(jaxpr, forwards, *args)
+        for at in [at for at, source in forwards.items() if at < carried or source < whole]:
+            (results[at],) = _arrays(
+                [args[forwards.pop(at)]], [getattr(jaxpr, "jaxpr", jaxpr).outvars[at]], "a result"
+            )
+        results = list(map(_placed, results, jaxpr.out_avals))
         return results[:carried], results[carried:]
 
     first = _carry(operands[fixed:whole], equation.invars[fixed:whole], "scan")
     xs = [x.index if is_ref(x) else x for x in stacks]
     options = {name: params[name] for name in ("length", "reverse", "unroll")}
     carry, ys = lax.scan(step, first, xs, **options)
-    return [*carry, *ys]
+    return [given[forwards[at]] if at in forwards else y for at, y in enumerate([*carry, *ys])]
 
 
 def _count_unchanged(outside: Sequence[Any], inside: Sequence[Any]) -> int:

@@ -23,12 +23,23 @@ Move = Callable[..., Sequence[WeightRef | None]]
 def follow(equation: Equation, operands: Sequence[Any]) -> list[WeightRef] | None:
     """The results of an equation of one weight, if they are still the weight's."""
     name = equation.primitive.name
+    if name == "select_n":
+        return _selected(*operands)
     swapped = name == "mul" and not is_ref(operands[0])
     ref, *others = operands[::-1] if swapped else operands
     if name not in _MOVES or any(map(is_ref, others)):
         return None
     results = _MOVES[name](equation, ref, *others)
     return None if None in results else list(filter(None, results))
+
+
+def _selected(which: Any, *cases: Any) -> list[WeightRef] | None:
+    """`vmap` of a `cond` chooses, for each sample, between a weight and its `stop_gradient`."""
+    if not all(map(is_ref, cases)):
+        return None
+    last = cases[-1]
+    alike = (c.index is last.index and c.axes == last.axes and c.factor is None for c in cases)
+    return [last] if all(alike) else None
 
 
 def _scaled(equation: Equation, ref: WeightRef, scalar: Any) -> list[WeightRef | None]:

@@ -261,4 +261,13 @@ class _Graph:
         return other if made_at < self.position[id(first)] else None
 
 
-_OF_NORMS = ("add", "mul", "div", "rsqrt", "sqrt", "convert_element_type", "broadcast_in_dim")
+_OF_NORMS = (
+    "add",
+    "mul",
+    "div",
+    "rsqrt",
+    "sqrt",
+    "convert_element_type",
+    "broadcast_in_dim",
+    "reshape",
+)

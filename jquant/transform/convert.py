@@ -15,7 +15,7 @@ from jquant.array.sharding import placement
 from jquant.array.views import View
 from jquant.calibration.observers import listed_batches
 from jquant.calibration.sites import calibrate_sites
-from jquant.config.config import ConfigLike
+from jquant.config.config import ConfigLike, as_config
 from jquant.quantizer.tree import Packer, Site, pack_sites
 from jquant.tracing.refs import WeightRef
 from jquant.transform import sites as choice
@@ -66,6 +66,8 @@ class Request(NamedTuple):
     ) -> "Request":
         check_not_forked()
         check_options(implementation, precision)
+        if not (config is None or callable(config)):
+            config = as_config(config)
         batches = list(batches) if isinstance(batches, Iterator) else batches
         if batches is not None and not example:
             first = next(iter(listed_batches(batches)))
@@ -98,7 +100,7 @@ def survey(
     likes = [parameter.like for parameter in parameters]
     try:
         traced = tracing.trace(lambda arrays: model(arrays, as_data(example)), likes)
-    except tracing.NEEDS_VALUES:  # The model takes some of its arrays for constants.
+    except Exception:  # The model may take some of its arrays for constants, or test their class.
         traced = tracing.trace(lambda arrays: model(arrays, concrete(example)), likes)
     uses = [Uses(like.shape, _split_axes(p)) for p, like in zip(parameters, likes, strict=True)]
     refs = [WeightRef.whole(use, use.shape, a.dtype) for use, a in zip(uses, likes, strict=True)]

@@ -9,6 +9,7 @@ import jax
 from jquant.array import is_packed, trees
 from jquant.array.ops.matmul import Precision
 from jquant.array.views import View, with_origin
+from jquant.calibration.observers import listed_batches
 from jquant.config.config import ConfigLike
 from jquant.params import report
 from jquant.quantizer.tree import Packer
@@ -80,7 +81,9 @@ def quantize_function(
             "such as `module.apply`, or `lambda model, x: model(x)`, and then the parameters."
         )
     request = Request.of(config, example_args, implementation, precision, calibrate, key, donate)
-    params = _with_leaves(params, _unwrapped(params))
+    params = _unwrapped(params)
+    if request.batches is not None:
+        request = request._replace(batches=list(map(_unwrapped, listed_batches(request.batches))))
     parameters = _parameters(params, is_matrix)
 
     def model(arrays: Sequence[Any], args: tuple) -> Any:
@@ -141,10 +144,11 @@ def _parameters(params: Any, wanted: Callable[[Any], bool]) -> dict[int, Paramet
     }
 
 
-def _unwrapped(params: Any) -> dict[int, jax.Array]:
-    """The arrays in leaves such as Keras's variables, which `jit` would not take."""
-    leaves = enumerate(leaf for _, leaf in trees.flatten(params)[0])
-    return {at: leaf.__jax_array__() for at, leaf in leaves if hasattr(type(leaf), "__jax_array__")}
+def _unwrapped(tree: Any) -> Any:
+    """With the arrays in leaves such as Keras's variables, which `jit` would not take."""
+    leaves = enumerate(leaf for _, leaf in trees.flatten(tree)[0])
+    arrays = {at: x.__jax_array__() for at, x in leaves if hasattr(type(x), "__jax_array__")}
+    return _with_leaves(tree, arrays) if arrays else tree
 
 
 def _with_leaves(params: Any, changed: Mapping[int, Any]) -> Any:

@@ -20,6 +20,11 @@ _MAIN_NAMES = ("kernel", "embedding", "weight", "w")
 _WEIGHT_NAMES = re.compile(r"w[a-z\d]?|w_\w+|embedding|\w*(kernel|weight|proj|einsum)\w*")
 # Rows of these are gathered too, by expert or by position, but they are small and need their bits.
 _CONSTANT_NAMES = re.compile(r"(\w*_)?(b|bias|biases|scale|cos|sin|freqs)\d*(_\w*)?")
+# A loop or a constant may pick a row of these, as it does of a stack of layers' gains.
+_TABLE_NAMES = re.compile(r"(?i)emb|table|wte")
+_ADAPTER_NAMES = re.compile(r"(?i)(^|[._/])lora($|[._/])")
+# Padding to whole panels would make a narrower matrix, such as a router, no smaller.
+_LEAST_SIDE = 16
 
 
 def sites_of(parameters: Sequence[Any], uses: Sequence[Uses], by_name: bool) -> dict[int, Site]:
@@ -32,10 +37,12 @@ def sites_of(parameters: Sequence[Any], uses: Sequence[Uses], by_name: bool) -> 
         use, leaf = Uses.merged(tied[id(weight)]), _leaf(path)
         if by_name and not view:
             use = dataclasses.replace(use, convolutions=[], readers=_readers(use))
-        kind = "embedding" if uses[at].lookups or leaf == "embedding" else "linear"
-        if chosen := view or use.view or _guess(leaf, kind, use):
-            optional = view is None and not _is_wanted(leaf, use, by_name)
-            name = trees.dotted(path[:-1] if leaf in _MAIN_NAMES else path)
+        is_table = uses[at].lookups or leaf == "embedding" or _is_stepped_table(path, use)
+        kind = "embedding" if is_table else "linear"
+        if chosen := view or use.view or _guess(path, kind, use):
+            optional = view is None and not _is_wanted(path, use, by_name)
+            name = trees.dotted(path)
+            name = name.rpartition(".")[0] if leaf in _MAIN_NAMES else name
             # Flax has always had "" for a lone layer's weight, which seeds its rounding.
             sites[at] = Site(
                 name or ("" if by_name else leaf), kind, weight, id(weight), chosen, optional
@@ -61,34 +68,59 @@ def why_float(path: trees.Keys, use: Uses, site: Site | None) -> list[str]:
         cause = "a convolution's kernel"
     elif use.is_updated:
         cause = "state that the model updates"
-    elif use.lookups:
-        cause = "only looked up, and named like a constant"
+    elif use.view:
+        cause = str(_why_spared(path, use))
     else:
         cause = f"used only by {' and '.join(dict.fromkeys(use.readers))}"
     return [f"{cause}, so only a rule that names it packs it"]
 
 
 def _leaf(path: trees.Keys) -> str:
-    return str(path[-1]) if path else ""
+    """A flat dict's keys may be dotted paths themselves."""
+    return trees.dotted(path).rpartition(".")[2]
 
 
 def _readers(use: Uses) -> list[str]:
     return use.readers + [CONVOLUTION] * bool(use.convolutions)
 
 
-def _is_wanted(leaf: str, use: Uses, by_name: bool) -> bool:
+def _is_wanted(path: trees.Keys, use: Uses, by_name: bool) -> bool:
     """Whether a rule for all layers takes it."""
     if use.view:
-        is_constant = not (use.products or use.convolutions) and _CONSTANT_NAMES.fullmatch(leaf)
-        return not (use.is_updated or is_constant)
-    return by_name and CONVOLUTION not in use.readers and bool(_WEIGHT_NAMES.fullmatch(leaf))
+        return not (use.is_updated or _why_spared(path, use))
+    is_named = by_name and CONVOLUTION not in use.readers and is_weight_name(path)
+    return is_named or _is_stepped_table(path, use)
 
 
-def _guess(leaf: str, kind: str, use: Uses) -> View | None:
+def _why_spared(path: trees.Keys, use: Uses) -> str | None:
+    """Why a matrix that could be fused is better left in float."""
+    if not (use.products or use.convolutions) and _CONSTANT_NAMES.fullmatch(_leaf(path)):
+        return "only looked up, and named like a constant"
+    if is_weight_name(path):
+        return None
+    if _ADAPTER_NAMES.search(trees.dotted(path)):
+        return "an adapter, which may be trained"
+    return (
+        "too narrow to gain" if use.view and min(use.view.packed_shape[-2:]) < _LEAST_SIDE else None
+    )
+
+
+def _is_stepped_table(path: trees.Keys, use: Uses) -> bool:
+    is_stepped = use.stack == (0,) and len(use.shape) == 2 and not use.view
+    return (
+        is_stepped
+        and bool(_TABLE_NAMES.search(trees.dotted(path[-2:])))
+        and _leaf(path) not in ("bias", "scale")
+    )
+
+
+def _guess(path: trees.Keys, kind: str, use: Uses) -> View | None:
     """For a weight in no product: each layer as it is, or the squarest matrix if that is padded."""
+    if _is_stepped_table(path, use):
+        return View.plain(use.shape, -1)
     stack = tuple(use.shape[axis] for axis in use.stack)
     shape = tuple(size for axis, size in enumerate(use.shape) if axis not in use.stack)
-    if len(shape) < 2 or leaf in ("bias", "scale") or not use.is_used:
+    if len(shape) < 2 or _leaf(path) in ("bias", "scale") or not use.is_used:
         return None
     if padding_for(*shape[-2:]) != (0, 0):
         cuts = [(math.prod(shape[:at]), math.prod(shape[at:])) for at in range(1, len(shape))]

@@ -1,11 +1,14 @@
 """Traces a model with floats in place of its weights, and runs that trace on packed ones."""
 
+import enum
 import functools
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jquant.array import QuantArray, check, is_packed, with_spec
 from jquant.array.ops.decode import dequantize
@@ -19,8 +22,15 @@ from jquant.utils.forks import check_not_forked
 
 # Runs a model, given a float array for each of some weights.
 Call = Callable[[Sequence[Any]], Any]
-# What JAX raises where Python asks for the value of a traced array.
-NEEDS_VALUES = jax.errors.JAXTypeError, jax.errors.JAXIndexError
+_PLAIN = jax.Array, np.ndarray, np.generic, np.dtype, numbers.Number, str, bytes, enum.Enum
+
+
+class ImpureError(Exception):
+    """The call does what a function of arrays cannot, such as to add a variable."""
+
+
+# JAX raises the other two where Python asks for the value of a traced array.
+UNTRACEABLE = ImpureError, jax.errors.JAXTypeError, jax.errors.JAXIndexError
 
 
 class Trace(NamedTuple):
@@ -88,6 +98,8 @@ def _trace(call: Call, likes: Sequence[Any]) -> Trace:
     count = len(leaves)
 
     def rebuild(arrays: Sequence[Any]) -> Any:
+        if opaque := [x for x in kept.values() if _is_opaque(x)]:
+            raise ImpureError(f"it returns a {type(opaque[0]).__name__}, which is no pytree")
         given = iter(arrays)
         return structure.unflatten(kept[at] if at in kept else next(given) for at in range(count))
 
@@ -105,15 +117,18 @@ def run(call: Call, weights: Sequence[Packed]) -> Any:
 
 
 def run_or_decode(call: Call, weights: Sequence[Packed]) -> Any:
-    """As `run`; but outside `jit`, a model may branch on values, and is then given floats."""
+    """As `run`; but a model that cannot be traced is given floats."""
     try:
         return run(call, weights)
-    except NEEDS_VALUES:
-        result = call([decoded(weight.q, weight.view) for weight in weights])
-    notice_once(
-        "jquant decodes every weight for this call, which is slower: the model's Python code reads "
-        "the values of arrays, so it cannot be traced. Branch with lax.cond, or outside the model."
-    )
+    except ImpureError as error:
+        cause = f"{error}. Register its class, as with jax.tree_util.register_dataclass"
+    except UNTRACEABLE:
+        cause = (
+            "the model's Python code reads the values of arrays, so it cannot be traced. Branch "
+            "with lax.cond, or outside the model"
+        )
+    result = call([decoded(weight.q, weight.view) for weight in weights])
+    notice_once(f"jquant decodes every weight for this call, which is slower: {cause}.")
     return result
 
 
@@ -136,6 +151,13 @@ def stand_in(weight: Any, view: View | None) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(
         view.shape, weight.dtype, sharding=sharding, manual_axis_type=like.manual_axis_type
     )
+
+
+def _is_opaque(leaf: object) -> bool:
+    """Whether a result could hide a traced array."""
+    if callable(leaf):
+        return bool(getattr(leaf, "__closure__", None))
+    return not (isinstance(leaf, _PLAIN) or is_packed(leaf))
 
 
 def _is_traced(leaf: object) -> bool:

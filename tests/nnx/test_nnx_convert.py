@@ -230,3 +230,16 @@ def test_a_fresh_process_loads_a_model_and_builds_no_floats(transformer, tmp_pat
     command = [sys.executable, "-c", FRESH, tmp_path / "model", tmp_path / "y.npy"]
     subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
     np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), call(transformer, IDS))
+
+
+def test_weights_stay_packed_where_nnxs_transforms_write_them_back():
+    class Model(nnx.Module):
+        def __init__(self, rngs):
+            self.layers = nnx.vmap(lambda i: nnx.Linear(32, 32, rngs=nnx.Rngs(i)))(jnp.arange(2))
+
+        def __call__(self, x):
+            step = nnx.remat(lambda layer, x: layer(x))
+            return nnx.scan(step, in_axes=(0, nnx.Carry), out_axes=nnx.Carry)(self.layers, x)
+
+    model = convert_and_compare(Model, normal(2, 32))
+    assert isinstance(model.layers.kernel.get_raw_value(), jquant.QuantArray)

@@ -1,6 +1,7 @@
 """`quantize_function`: what it packs, what it says, and what its results work with."""
 
 import pickle
+import types
 
 import flax.serialization
 import jax
@@ -207,3 +208,33 @@ def test_mistakes():
     config = {"rules": [{"match": "v", "scheme": "int4"}]}
     with pytest.raises(ValueError, match="Did you mean 'w'"):
         jquant.quantize_function(lambda p, x: x @ p["w"], floats, config, x)
+
+
+def test_adapters_and_routers_stay_float_and_a_table_in_a_loop_does_not():
+    def model(p, ids):
+        def step(x, token):
+            return x @ p["w"] + x @ p["lora_a"] @ p["lora_b"] + p["table"][token] * p["gain"][
+                0
+            ], None
+
+        return jax.lax.scan(step, jnp.ones(32), ids)[0] @ p["router"]
+
+    shapes = dict(w=(32, 32), table=(256, 32), gain=(2, 32), router=(32, 4))
+    shapes |= dict(lora_a=(32, 16), lora_b=(16, 32))
+    floats, ids = {name: normal(*shape) for name, shape in shapes.items()}, np.array([200, 3])
+    fn, packed = jquant.quantize_function(model, floats, SCHEME, ids)
+    assert [name for name, w in packed.items() if isinstance(w, jquant.QuantArray)] == [
+        "table",
+        "w",
+    ]
+    assert "an adapter" in notes(jquant.summary(fn))["lora_a"]
+    assert (
+        relative_error(jax.jit(fn)(packed, ids), jax.jit(model)(twin(floats, packed), ids)) < 1e-5
+    )
+
+
+def test_a_result_that_is_no_pytree_leaks_no_tracer():
+    x, model = normal(2, 32), lambda p, x: types.SimpleNamespace(y=x @ p["w"])
+    fn, packed = jquant.quantize_function(model, {"w": normal(32, 32)}, SCHEME, x)
+    with pytest.warns(jquant.FallbackWarning, match="returns a SimpleNamespace"):
+        assert relative_error(fn(packed, x).y, x @ jquant.dequantize(packed["w"])) < 1e-5

@@ -11,7 +11,7 @@ import jquant
 from tests.reference import normal, relative_error
 from tests.twins import decodes, packed_slices, twin
 
-SCHEME = {"rules": [{"match": "*", "scheme": "int4", "method": "minmax"}]}
+SCHEME = {"rules": [{"match": "matrix", "scheme": "int4", "method": "minmax"}]}
 X, IDS = normal(2, 3, 32), np.array([[3, 0, 2], [1, 1, 0]])
 
 
@@ -116,7 +116,24 @@ def ragged_layers(w, x):
     return lax.scan(layer, x, w.reshape(2, 2, 32, 32))[0]
 
 
+def until_small(w, x):
+    """Each row takes its own number of steps."""
+    return lax.while_loop(lambda x: jnp.abs(x).max() > 0.1, lambda x: x @ w[1] / 2, x)
+
+
+def either(w, x):
+    return lax.cond(x.sum() > 0, lambda: x @ w[0], lambda: -x)
+
+
+def handed_back(w, x):
+    x, w = lax.scan(jax.checkpoint(lambda x, w: (step(x, w)[0], w)), x, w)
+    return x @ w[0]
+
+
 STACKS = {
+    "mapped while": lambda w, x: jax.vmap(until_small, (None, 0))(w, x[0] * np.c_[[0, 1, 9]]),
+    "mapped cond": lambda w, x: jax.vmap(either, (None, 0))(w, x.reshape(6, 32)),
+    "handed back": handed_back,
     "scan": lambda w, x: lax.scan(step, x, w)[0],
     "part of a scan": lambda w, x: lax.scan(step, x, w[1:], unroll=2)[0],
     "nested": nested,
