@@ -223,3 +223,52 @@ def test_what_dlpack_and_numpy_cannot_carry_is_refused():
     for tensor in pairs, torch.eye(2).to_sparse():
         with pytest.raises(ValueError, match="cannot leave torch"):
             to_jax(tensor)
+
+
+class Attention(nn.ModuleDict):
+    def __init__(self):
+        super().__init__({name: nn.Linear(64, 64) for name in ("query", "key", "value", "out")})
+
+    def forward(self, x):
+        heads = (self[name](x).unflatten(-1, (4, 16)).transpose(1, 2) for name in list(self)[:3])
+        return self.out(
+            nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+        )
+
+
+@pytest.mark.parametrize("scheme", [None, "int8"])
+@pytest.mark.parametrize("framework", ["linen", "nnx"])
+def test_attention_kernels_with_an_axis_of_heads(framework, scheme):
+    model, x = randomized(Attention()), normal(1, 5, 64)
+    model = quantize_model(model, scheme) if scheme else model
+    if framework == "linen":
+        layer = linen.MultiHeadDotProductAttention(4)
+        result = to_flax(model, like=jax.eval_shape(layer.init, jax.random.key(0), x))
+        apply = jquant.quantize_function(layer.apply, result, None, x)[0] if scheme else layer.apply
+        y = jax.jit(apply)(result, x)
+    else:
+        layer = nnx.eval_shape(
+            lambda: nnx.MultiHeadAttention(4, 64, decode=False, rngs=nnx.Rngs(0))
+        )
+        result = to_flax(model, like=jquant.nnx.quantize_model(layer, scheme) if scheme else layer)
+        y = nnx.jit(type(result).__call__)(result, x)
+    assert relative_error(y, run(model, x)) < 1e-5
+    back = from_flax(result, Attention())
+    assert np.array_equal(run(back, x), run(model, x))
+    assert not scheme or to_jax(back.query.weight).spec.origin is None
+
+
+def test_torchs_attention_is_cut_into_flaxs():
+    model, x = randomized(nn.MultiheadAttention(64, 4, batch_first=True)), normal(1, 5, 64)
+    layer = linen.MultiHeadDotProductAttention(4)
+    variables = to_flax(model, like=jax.eval_shape(layer.init, jax.random.key(0), x))
+    want = model(*[torch.from_numpy(x)] * 3)[0].detach()
+    assert relative_error(jax.jit(layer.apply)(variables, x), want) < 1e-5
+    for given in variables, to_flax(model):
+        back = from_flax(given, nn.MultiheadAttention(64, 4))
+        assert all(map(torch.equal, back.parameters(), model.parameters()))
+
+
+def test_a_kernel_of_the_same_size_must_still_split_into_inputs_and_outputs():
+    with pytest.raises(ValueError, match=r"kernel has shape \(4, 2, 6\)"):
+        from_flax({"kernel": jnp.ones((4, 2, 6))}, nn.Linear(6, 8, bias=False))

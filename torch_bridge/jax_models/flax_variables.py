@@ -10,13 +10,23 @@ import torch
 from flax import traverse_util
 from torch import Tensor, nn
 
-from jquant.array import trees
+from jquant.array import is_packed, trees, with_spec
+from jquant.array.views import View, with_origin
 from jquant.utils.errors import naming, suggest
 from jquant.utils.forks import check_not_forked
 from torch_bridge import conversion
-from torch_bridge.holder import Holder, check_fit
+from torch_bridge.experts import stacks_of
+from torch_bridge.holder import check_fit
 from torch_bridge.jax_arrays import to_jax, to_torch
-from torch_bridge.jax_models.flax_names import Rename, Slot, linen_keys, slots_of, unstacked, words
+from torch_bridge.jax_models.flax_names import (
+    Rename,
+    Slot,
+    as_flax_attention,
+    linen_keys,
+    slots_of,
+    unstacked,
+    words,
+)
 from torch_bridge.model import Model
 from torch_bridge.tensor import QuantTensor
 
@@ -44,7 +54,8 @@ def to_flax(
             a function from name to name. Leaves have Flax's names by then, as in `fc1.kernel`.
         scanned: The lists of layers to stack as `nn.scan` does, by their names after renaming.
         like: Variables, real or abstract, or an NNX model, which then shows what is stacked, in
-            place of `scanned`. Every tensor that is missing or extra is an error.
+            place of `scanned`, and which kernels have an axis of heads. Every tensor that is
+            missing or extra is an error.
 
     Returns:
         A dict of collections, such as "params"; or with `like`, a new one of its kind.
@@ -54,17 +65,19 @@ def to_flax(
         >>> torch_bridge.to_flax(model, rename={"fc": "Dense_0"})["params"]["Dense_0"]["kernel"]
         QuantArray(int4-g32-sym, float32[64, 16])
     """
-    groups = slots_of(module, rename)
     if like is None:
-        return _nested([group[0] for group in groups], scanned)
+        return _nested([group[0] for group in slots_of(module, rename)], scanned)
     if scanned:
         raise ValueError("Give `scanned` or `like`, not both: `like` shows what is stacked.")
     leaves, structure = trees.flatten(trees.as_tree(like))
     members: dict[int, dict[int | None, Slot]] = defaultdict(dict)
-    for places in _match(groups, leaves):
+    for places in _match(_slots_for(leaves, module, rename), leaves):
         for place in places:
             members[place.leaf][place.member] = place.slot
-    values = (_value(members[i]) if i in members else leaf for i, (_, leaf) in enumerate(leaves))
+    values = (
+        _shaped_like(leaf, members[i]) if i in members else leaf
+        for i, (_, leaf) in enumerate(leaves)
+    )
     tree = structure.unflatten(values)
     return trees.map_state(lambda _: tree, like) if trees.is_nnx(like) else tree
 
@@ -90,12 +103,18 @@ def from_flax(variables: Any, module: Model, *, rename: Rename = None) -> Model:
         int8-g32-sym
     """
     leaves, _ = trees.flatten(trees.as_tree(variables))
-    groups = slots_of(module, rename)
+    groups = _slots_for(leaves, module, rename)
     values = [_read(places, leaves) for places in _match(groups, leaves)]
     for group, value in zip(groups, values, strict=True):
         _write(group, value)
     conversion.convert(module, {})
     return module
+
+
+def _slots_for(
+    leaves: list[tuple[trees.Keys, Any]], module: nn.Module, rename: Rename
+) -> list[list[Slot]]:
+    return as_flax_attention(slots_of(module, rename), [_name(keys) for keys, _ in leaves])
 
 
 def _nested(slots: list[Slot], scanned: Collection[str]) -> dict[str, Any]:
@@ -112,6 +131,17 @@ def _nested(slots: list[Slot], scanned: Collection[str]) -> dict[str, Any]:
         ) is not slot:
             raise ValueError(f"{other.key} and {slot.key} are both {name}. Rename one.")
     return traverse_util.unflatten_dict({keys: _value(group) for keys, group in members.items()})
+
+
+def _shaped_like(leaf: Any, members: Mapping[int | None, Slot]) -> Any:
+    """The value in the leaf's shape. A packed one stays a matrix, and records that shape."""
+    value = _value(members)
+    if is_packed(leaf):
+        view = View.of(leaf)
+        return with_spec(value, origin=leaf.spec.origin) if is_packed(value) else view.floats(value)
+    if not is_packed(value):
+        return value.reshape(leaf.shape)
+    return with_origin(value, View.plain(value.shape)._replace(shape=tuple(leaf.shape)))
 
 
 def _value(members: Mapping[int | None, Slot]) -> Any:
@@ -169,7 +199,7 @@ def _name(keys: trees.Keys) -> str:
 def _find(slot: Slot, names: Mapping[str, int], shapes: Mapping[int, tuple]) -> Place | None:
     for name, member in _spellings(slot.name):
         leaf = names.get(words(name))
-        if leaf is not None and (member is None or len(shapes[leaf]) == len(slot.shape) + 1):
+        if leaf is not None and (member is None or len(shapes[leaf]) > len(slot.shape)):
             return Place(slot, leaf, member)
     return None
 
@@ -190,7 +220,8 @@ def _faults(name: str, shape: tuple[int, ...], places: list[Place]) -> Iterator[
         yield f"{name} is claimed by {' and '.join(place.slot.key for place in places)}"
     for place in places:
         stack = () if place.member is None else (len(places),)
-        if shape != (*stack, *place.slot.shape) or (place.member or 0) >= len(places):
+        fits = shape[: len(stack)] == stack and place.slot.fits(shape[len(stack) :])
+        if not fits or (place.member or 0) >= len(places):
             yield f"{name} has shape {shape}, but {place.slot.key} needs {stack + place.slot.shape}"
             return
 
@@ -203,15 +234,18 @@ def _read(places: list[Place], leaves: list[tuple[trees.Keys, Any]]) -> Tensor:
         if member is not None:
             check_not_forked()
             array = jax.tree.map(lambda part, i=member: part[i], array)
-        values.append(slot.from_flax(to_torch(array)))
+        with naming(slot.key):
+            values.append(slot.from_flax(_as_tensor(array, slot.shape)))
     slot, value = places[0].slot, values[0]
     with naming(slot.key):
         if not all(torch.equal(value, other) for other in values[1:]):
             raise ValueError("it is tied in torch, but its copies in Flax differ. Untie it first.")
         if not isinstance(value, QuantTensor):
             return value
-        if isinstance(slot.module, Holder) and slot.tensor is slot.module.weight:
-            slot.module._check_weight(value.packed)
+        if slot.held is not None:
+            slot.held.check(value.packed)
+        elif slot.leaf in (stacks := stacks_of(slot.module)):
+            check_fit(value.packed, tuple(slot.tensor.shape), stacks[slot.leaf])
         elif conversion.kind_of(slot.module) and slot.tensor is slot.module.weight:
             check_fit(value.packed, tuple(slot.tensor.shape), conversion.is_transposed(slot.module))
         else:
@@ -221,12 +255,23 @@ def _read(places: list[Place], leaves: list[tuple[trees.Keys, Any]]) -> Tensor:
     return value
 
 
-def _write(group: list[Slot], value: Tensor) -> None:
-    slot, layer = group[0], group[0].module
-    if isinstance(layer, Holder) and isinstance(slot.tensor, QuantTensor):
-        layer._load_weight(
-            value.packed if isinstance(value, QuantTensor) else layer._pack_weight(slot.key, value)
+def _as_tensor(array: Any, shape: tuple[int, ...]) -> Tensor:
+    """With the axes of attention's heads merged."""
+    if not is_packed(array):
+        return to_torch(array).reshape(shape)
+    if array.shape != shape:
+        raise ValueError(
+            f"Flax has it packed as a stack of matrices, {array.shape}, but torch needs one of "
+            f"{shape}. Pack it with jquant's `quantize_model`, which sees how a kernel is used."
         )
+    # The float shape that it records is Flax's, and would be untrue of a torch layer.
+    return to_torch(with_spec(array, origin=None))
+
+
+def _write(group: list[Slot], value: Tensor) -> None:
+    slot = group[0]
+    if (held := slot.held) is not None:
+        held.load(value.packed if isinstance(value, QuantTensor) else held.pack(slot.key, value))
     elif isinstance(value, QuantTensor) or slot.tensor.is_meta:
         device = None if slot.tensor.is_meta else slot.tensor.device
         value = value.to(device, slot.tensor.dtype, copy=True).contiguous()
@@ -234,6 +279,6 @@ def _write(group: list[Slot], value: Tensor) -> None:
             learns = slot.tensor.requires_grad and not isinstance(value, QuantTensor)
             value = nn.Parameter(value, learns)
         for slot in group:
-            setattr(slot.module, slot.key.rpartition(".")[2], value)
+            setattr(slot.module, slot.leaf, value)
     else:
         slot.tensor.detach().copy_(value)
