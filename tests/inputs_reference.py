@@ -50,8 +50,11 @@ def hadamard(side, size):
     return np.kron(np.eye(size // side), block)
 
 
-def expected(case, x=X, w=W, samples=SAMPLES):
-    """The product, and the float weight that the packed one stands for."""
+def expected(case, x=X, w=W, samples=SAMPLES, stored=None):
+    """The product, and the float weight that the packed one stands for.
+
+    `stored` are the values of its codes, if calibration chose those.
+    """
     fields = {"format": "int8"} if CASES[case] == "int8" else CASES[case]
     x, w, samples = (np.float64(array) for array in (x, w, samples))
     z, s, side = np.zeros(len(w)), np.ones(len(w)), fields.get("hadamard", 1)
@@ -63,8 +66,8 @@ def expected(case, x=X, w=W, samples=SAMPLES):
         s = np.sqrt(np.abs(samples - z).max((0, 1, 2)) / np.abs(w).max(1))
     turn = hadamard(side, len(w))
     scheme = dataclasses.replace(scheme_of(CASES[case]), activations=None)
-    stored = jquant.quantize(np.float32(turn @ (s[:, None] * w) / side), scheme)
-    stored = np.float64(jquant.dequantize(stored))
+    plain = jquant.quantize(np.float32(turn @ (s[:, None] * w) / side), scheme)
+    stored = np.float64(jquant.dequantize(plain) if stored is None else stored)
     x, samples = ((array - z) / s @ turn for array in (x, samples))
     return rounded(x, samples, **fields) @ stored + z @ w, turn @ stored / s[:, None]
 

@@ -20,7 +20,7 @@ def blocks(page, language):
 
 
 def case(path, code):
-    marks = [pytest.mark.hub] if "HuggingFaceTB/" in code else []
+    marks = [pytest.mark.hub] if re.search("HuggingFaceTB/|sentence-transformers/", code) else []
     return pytest.param(path, marks=marks, id=path.name)
 
 

@@ -10,6 +10,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jquant.utils import moved as _moved
+from torch_bridge.comparison import compare as compare
+from torch_bridge.floats import dequantize_model as dequantize_model
 from torch_bridge.layers import QuantEmbedding as QuantEmbedding
 from torch_bridge.layers import QuantLinear as QuantLinear
 from torch_bridge.model import quantize_model as quantize_model
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from torch_bridge.jax_arrays import to_torch as to_torch
     from torch_bridge.jax_models.flax_variables import from_flax as from_flax
     from torch_bridge.jax_models.flax_variables import to_flax as to_flax
+    from torch_bridge.jax_models.function import to_function as to_function
     from torch_bridge.loading import load_model as load_model
     from torch_bridge.plugin import JQuantConfig as JQuantConfig
     from torch_bridge.training import MoQ as MoQ
@@ -33,6 +36,7 @@ _HOMES = {
     "from_flax": "jax_models.flax_variables",
     "load_model": "loading",
     "to_flax": "jax_models.flax_variables",
+    "to_function": "jax_models.function",
     "to_jax": "jax_arrays",
     "to_torch": "jax_arrays",
 }
@@ -42,7 +46,14 @@ _MOVED = {"exchange": "jax_arrays", "variables": "jax_models.flax_variables"}
 for _old, _new in _MOVED.items():
     _moved.alias(f"torch_bridge.{_old}", f"torch_bridge.{_new}", renamed={})
 
-__all__ = ["QuantEmbedding", "QuantLinear", "quantize_model", *_HOMES]
+__all__ = [
+    "QuantEmbedding",
+    "QuantLinear",
+    "compare",
+    "dequantize_model",
+    "quantize_model",
+    *_HOMES,
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,8 @@
-"""Runs a module on sample inputs, to fit static activations and a static KV cache."""
+"""Runs a module on sample inputs, to fit its weights, static activations and a static KV cache."""
 
 import contextlib
 import dataclasses
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -15,10 +16,11 @@ from jquant.formats.activations import CacheRounding, unobserved
 from jquant.formats.scheme import Scheme, needs_data
 from jquant.quantizer.inputs import Inputs
 from jquant.utils.errors import naming
+from torch_bridge.batches import as_call, evaluating
 from torch_bridge.cache import attention_layers
-from torch_bridge.conversion import Schemes, convert, is_transposed
-from torch_bridge.holder import Holder
+from torch_bridge.conversion import Schemes, convert, weights_to_pack
 from torch_bridge.jax_arrays import to_jax
+from torch_bridge.jax_models.fitting import UntraceableError, fit_weights
 
 
 def convert_calibrated(
@@ -27,32 +29,38 @@ def convert_calibrated(
     """As in JAX, inputs are measured in the float model, and the cache in the converted one."""
     batches = listed_batches(calibrate)
     layers, unmeasured = _to_observe(model, schemes), cache if cache and cache.needs_data else None
-    if not (layers or unmeasured):
+    if not (weights_to_pack(model, schemes) or unmeasured):
         raise ValueError(
-            "calibrate= would have no effect: in torch it fits only static scales, shift and "
-            "smooth. To calibrate weights, use 'jquant quantize --calibrate', and load the result."
+            "calibrate= would have no effect, as the config packs no weight that is still float. "
+            "Start from the float model."
         )
-    # Even with no layer to observe, this run shows a bad batch before any weight is lost.
-    inputs = _observe_inputs(model, layers, batches)
-    convert(model, schemes, None if unmeasured else cache, inputs)
+    list(_runs(model, batches))  # This shows a bad batch in torch's own words.
+    fitted, inputs = {}, {}
+    try:
+        fitted = fit_weights(model, schemes, batches)
+    except UntraceableError as error:
+        if not (layers or unmeasured):
+            raise ValueError(f"calibrate= cannot fit this module's weights. {error}") from error
+        warnings.warn(f"calibrate= fits activations, but not weights. {error}", stacklevel=3)
+        inputs = _observe_inputs(model, layers, batches)
+    convert(model, schemes, None if unmeasured else cache, inputs, fitted)
     if unmeasured:
         convert(model, {}, _observe_cache(model, unmeasured, batches))
 
 
 def _to_observe(model: nn.Module, schemes: Schemes) -> dict[str, tuple[Tensor, Scheme]]:
     """Each float layer whose activations need data: its weight as [in, out], and its scheme."""
-    layers = {}
-    for name, scheme in schemes.items():
-        layer: Any = model.get_submodule(name)
-        if scheme and needs_data(scheme) and not isinstance(layer, Holder):
-            layers[name] = layer.weight.T if is_transposed(layer) else layer.weight, scheme
-    return layers
+    return {
+        weight.name: (weight.parameter.T if weight.transposed else weight.parameter, scheme)
+        for weight in weights_to_pack(model, schemes)
+        if (scheme := schemes[weight.name]) and needs_data(scheme)
+    }
 
 
 def _observe_inputs(
     model: nn.Module, layers: Mapping[str, tuple[Tensor, Scheme]], batches: Sequence[Any]
 ) -> dict[str, Inputs | None]:
-    """The inputs part of each layer, given its weight as [in, out] and its scheme."""
+    """The inputs part of each layer, from hooks, which serve a module that cannot be traced."""
     record = _Record({model.get_submodule(name): name for name in layers})
     hows = [scheme.activations for _, scheme in layers.values()]
     record.keeps_rows = any(how.hadamard and how.is_static for how in hows if how)
@@ -89,18 +97,10 @@ def _observe_cache(model: nn.Module, cache: CacheRounding, batches: Sequence[Any
 
 
 def _runs(model: nn.Module, batches: Sequence[Any]) -> Iterator[None]:
-    """Calls the model on each batch in evaluation mode, and restores the modes after."""
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        for batch in batches:
-            args = () if isinstance(batch, Mapping) else batch if type(batch) is tuple else (batch,)
-            with torch.no_grad():
-                model(*args, **(batch if isinstance(batch, Mapping) else {}))
+    with evaluating(model):
+        for args, kwargs in map(as_call, batches):
+            model(*args, **kwargs)
             yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 class _Record:

@@ -24,15 +24,15 @@ def quantize_model(
     precision: Any = "exact",
     implementation: str = "auto",
 ) -> Model:
-    """Converts each `Linear`, `Embedding` and GPT-2 `Conv1D` in place.
+    """Converts each `Linear`, `Embedding`, GPT-2 `Conv1D` and stack of experts, in place.
 
     The logger "torch_bridge" tells at level INFO which rule took which layer.
 
     Args:
         module: On any device. On the meta device, it is made ready for `load_state_dict`.
         config: A `jquant.QuantConfig`, a scheme, a dict or a path.
-        calibrate: Sample batches, for static scales, shift and smooth. Each is the module's one
-            argument, a tuple of them, or a dict of keywords. Weights are rounded as without them.
+        calibrate: Batches of real inputs, to which the weights and any static activations are
+            fitted. Each is the module's one argument, a tuple of them, or a dict of keywords.
         precision, implementation: As in `QuantLinear`, for every packed layer.
 
     Returns:

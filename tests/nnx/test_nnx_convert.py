@@ -235,7 +235,8 @@ def test_a_fresh_process_loads_a_model_and_builds_no_floats(transformer, tmp_pat
 def test_weights_stay_packed_where_nnxs_transforms_write_them_back():
     class Model(nnx.Module):
         def __init__(self, rngs):
-            self.layers = nnx.vmap(lambda i: nnx.Linear(32, 32, rngs=nnx.Rngs(i)))(jnp.arange(2))
+            layer = nnx.vmap(lambda key: nnx.Linear(32, 32, rngs=nnx.Rngs(key)))
+            self.layers = layer(jax.random.split(rngs(), 2))
 
         def __call__(self, x):
             step = nnx.remat(lambda layer, x: layer(x))

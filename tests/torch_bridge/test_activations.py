@@ -12,14 +12,26 @@ import jquant
 import torch_bridge
 from tests.inputs_reference import CASES, INPUTS, OUTPUTS, SAMPLES, W, X, config_of, expected
 from tests.tiny_models import IDS, greedy, logits, save_tiny
+from torch_bridge.decode import decode
+from torch_bridge.form import without_inputs
+
+CALIBRATED = "avg", "channels", "all"
 
 
 def quantized(case, **options):
     model = nn.Sequential(nn.Linear(INPUTS, OUTPUTS, bias=False))
     model[0].weight.data = torch.tensor(W.T)
-    if case in ("avg", "channels", "all"):
+    if case in CALIBRATED:
         options.setdefault("calibrate", torch.tensor(SAMPLES).unbind())
     return torch_bridge.quantize_model(model, config_of(CASES[case]), **options)
+
+
+def reference(case, model):
+    if case not in CALIBRATED:
+        return expected(case)
+    packed = model[0].packed
+    stored = decode(packed.parts()[:2], without_inputs(packed.form), torch.float32, None)
+    return expected(case, stored=stored.T.numpy())
 
 
 def assert_close(got, want):
@@ -28,13 +40,14 @@ def assert_close(got, want):
 
 @pytest.mark.parametrize("case", CASES)
 def test_products_weights_and_derivatives(case):
-    (want, weight), x = expected(case), torch.tensor(X, requires_grad=True)
+    source, x = quantized(case, implementation="torch"), torch.tensor(X, requires_grad=True)
+    want, weight = reference(case, source)
     with torch.device("meta"):
         model = nn.Sequential(nn.Linear(INPUTS, OUTPUTS, bias=False))
     torch_bridge.quantize_model(model, config_of(CASES[case]))
-    model.load_state_dict(quantized(case).state_dict(), assign=True)
+    model.load_state_dict(source.state_dict(), assign=True)
     assert_close(model(x), want)
-    assert_close(quantized(case, implementation="torch")(x), want)
+    assert_close(source(x), want)
     assert_close(model[0].weight.dequantize().T, weight)
     assert_close(torch.autograd.grad(model(x).sum(), x)[0], np.broadcast_to(weight.sum(1), X.shape))
     assert model(x[:0]).shape == (0, 5, OUTPUTS)
@@ -42,7 +55,8 @@ def test_products_weights_and_derivatives(case):
 
 
 def test_export_and_casts():
-    model, x, want = quantized("all"), torch.tensor(X), expected("all")[0]
+    model, x = quantized("all"), torch.tensor(X)
+    want, _ = reference("all", model)
     assert_close(torch.export.export(model, (x,)).run_decompositions().module()(x), want)
     assert_close(copy.deepcopy(model).half().float()(x), want)
 
@@ -51,10 +65,10 @@ def test_refusals():
     with pytest.raises(ValueError, match=r"0: .*calibrate="):
         quantized("avg", calibrate=None)
     with pytest.raises(ValueError, match="no effect"):
-        quantized("token", calibrate=[torch.tensor(X)])
+        torch_bridge.quantize_model(quantized("token"), "int8-channel", calibrate=[torch.tensor(X)])
     with pytest.raises(ValueError, match="a list of batches"):
         quantized("avg", calibrate=torch.tensor(X))
-    with pytest.raises(ValueError, match="0: its inputs cannot be measured"):
+    with pytest.raises(ValueError, match="batches are empty"):
         quantized("avg", calibrate=[torch.tensor(X[:0])])
     with pytest.raises(ValueError, match="not for the activations asked for"):
         quantized("token").load_state_dict(quantized("hadamard").state_dict())

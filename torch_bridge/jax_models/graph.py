@@ -1,0 +1,181 @@
+"""Runs a graph of `torch.export` on JAX's arrays."""
+
+import collections
+import contextlib
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+from torch_bridge.arrays import numpy_dtype
+from torch_bridge.jax_models.aten import OPS, name_of
+from torch_bridge.jax_models.aten.reductions import widened
+from torch_bridge.jax_models.aten.shapes import strided_positions
+
+_ASSERT = torch.ops.aten._assert_scalar.default
+_PLACEMENT = "device", "layout", "pin_memory", "memory_format", "non_blocking"
+# Arithmetic on shapes, where `operator`'s would not serve JAX's symbolic sizes.
+_OF_SIZES: dict[Any, Callable[..., Any]] = {
+    torch.sym_max: jax.core.max_dim,
+    torch.sym_min: jax.core.min_dim,
+    torch.sym_float: lambda size: size * 1.0,
+    torch.sym_not: operator.not_,
+    torch.sym_sum: sum,
+    **{function: function for function in (math.ceil, math.floor, math.trunc)},
+}
+
+
+def check_supported(module: fx.GraphModule) -> None:
+    """Names every operator that cannot run, with the modules that use it."""
+    users = collections.defaultdict(dict[str, None])
+    for node in _needed_by(module.graph.output_node()):
+        if cause := _unsupported(node):
+            users[cause][_module_of(node)] = None
+    if users:
+        lines = (f"\n  {op} in {', '.join(list(names)[:3])}" for op, names in users.items())
+        raise ValueError(
+            f"to_function cannot run these operators in JAX:{''.join(lines)}\nWrite those modules "
+            "with other operators, or convert the parts of the model around them."
+        )
+
+
+def check_sizes(module: fx.GraphModule, ranges: Mapping[Any, Any], inputs: Sequence[Any]) -> None:
+    """A graph holds only for some sizes, and symbolic ones must be sure to be among those."""
+    sizes = {
+        theirs.node.expr: ours
+        for node, x in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
+        for theirs, ours in zip(node.meta["val"].shape, x.shape, strict=False)
+        if isinstance(theirs, torch.SymInt)
+    }
+    for symbol, size in sizes.items():
+        low, high = ranges[symbol].lower, ranges[symbol].upper
+        if low > 2:  # torch starts every range at 2, though its graphs serve a size of 1.
+            _require(f"{size} >= {low}", functools.partial(operator.ge, size, int(low)))
+        if high < 2**31 - 1:
+            _require(f"{size} <= {high}", functools.partial(operator.le, size, int(high)))
+    for check in module.graph.find_nodes(op="call_function", target=_ASSERT):
+        if not has_free_unbacked_symbols(claim := check.all_input_nodes[0].meta["val"]):
+            _require(f"{claim} for {sizes}", functools.partial(_run, module.graph, inputs, check))
+
+
+def run(module: fx.GraphModule, inputs: Sequence[Any]) -> Sequence[Any]:
+    return _run(module.graph, inputs, module.graph.output_node())
+
+
+def apply(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], like: Any) -> Any:
+    """One of torch's operators, with its rules for types. `like` is what it gives in torch."""
+    options = {name: value for name, value in kwargs.items() if name not in _PLACEMENT}
+    args = [_narrowed(arg) for arg in args]
+    if options.pop("dtype", None) and isinstance(args[0], jax.Array):
+        args[0] = typed(args[0], like)
+    if torch.Tag.pointwise in op.tags and like.dtype != torch.bool and not like.dtype.is_complex:
+        args = [_operand(arg, like) for arg in args]
+    result = OPS[name_of(op)](*args, **options)
+    return list(map(typed, result, like)) if isinstance(like, tuple | list) else typed(result, like)
+
+
+def typed(value: Any, like: Any) -> Any:
+    """An array of the type that JAX has for the tensor's."""
+    if value is None or not isinstance(like, torch.Tensor):
+        return value
+    return jnp.asarray(value).astype(jax.dtypes.canonicalize_dtype(numpy_dtype(like.dtype)))
+
+
+def _require(claim: str, holds: Callable[[], bool]) -> None:
+    with contextlib.suppress(jax.errors.InconclusiveDimensionOperation):
+        if holds():
+            return
+    raise ValueError(
+        f"The module's trace holds only if {claim}. Give jax.export.symbolic_shape that as one of "
+        "its constraints, or export for fixed sizes."
+    )
+
+
+def _run(graph: fx.Graph, inputs: Sequence[Any], last: fx.Node) -> Any:
+    """The first argument of `last`."""
+    values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+    for node in _needed_by(last):
+        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        try:
+            values[node] = _call(node, args, kwargs)
+        except Exception as error:
+            error.add_note(f"jquant was running {name_of(node.target)} in {_module_of(node)}.")
+            raise
+    return fx.map_arg(last.args[0], values.__getitem__)
+
+
+def _call(node: fx.Node, args: Any, kwargs: Any) -> Any:
+    op: Any = node.target
+    if _is_python(op):
+        return _OF_SIZES.get(op, op)(*args, **kwargs)
+    if op is torch.ops.aten.as_strided.default:
+        args = _storage(args[0], node.all_input_nodes[0].meta["val"]), *args[1:]
+    return apply(op, args, kwargs, node.meta["val"])
+
+
+def _operand(value: Any, like: torch.Tensor) -> Any:
+    is_real = isinstance(value, jax.Array) and not jnp.iscomplexobj(value)
+    if jax.export.is_symbolic_dim(value) or is_real:
+        return widened(typed(value, like))
+    return value
+
+
+def _narrowed(value: Any) -> Any:
+    """Models write int64's ends for "no limit"."""
+    wide, own = np.iinfo(np.int64), np.iinfo(jax.dtypes.canonicalize_dtype(np.int64))
+    ends = {wide.max: own.max, wide.min: own.min}
+    return ends.get(value, value) if type(value) is int else value
+
+
+def _storage(x: jax.Array, like: torch.Tensor) -> jax.Array:
+    """The memory in which torch would hold the array."""
+    strides, offset = like.stride(), like.storage_offset()
+    if like.is_contiguous() and offset == 0:
+        return x
+    if not all(isinstance(n, int) for n in (*strides, offset)):
+        raise ValueError("its input is a view of a symbolic shape. Export for fixed shapes.")
+    size = 1 + offset + sum((n - 1) * step for n, step in zip(x.shape, strides, strict=True))
+    return jnp.zeros(size, x.dtype).at[strided_positions(x.shape, strides, offset)].set(x)
+
+
+def _needed_by(last: fx.Node) -> Iterator[fx.Node]:
+    """The calls that lead to it. So checks of values are left out, as `jit` cannot raise."""
+    needed = set(last.all_input_nodes)
+    for node in reversed(last.graph.nodes):
+        needed.update(node.all_input_nodes if node in needed else ())
+    return (node for node in last.graph.nodes if node in needed and node.op == "call_function")
+
+
+def _is_python(op: Any) -> bool:
+    return op in _OF_SIZES or op.__module__ == "_operator"
+
+
+def _unsupported(node: fx.Node) -> str | None:
+    op: Any = node.target
+    if _is_python(op):
+        return None
+    if _is_sized_by_data(node) and not any(map(_is_sized_by_data, node.all_input_nodes)):
+        return f"{name_of(op)} (the shape of its result depends on the data)"
+    if name_of(op) in OPS:
+        return None
+    is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+    return name_of(op) + " (it draws random numbers)" * is_random
+
+
+def _is_sized_by_data(node: fx.Node) -> bool:
+    results = jax.tree.leaves(node.meta.get("val"))
+    return any(has_free_unbacked_symbols(x.shape) for x in results if isinstance(x, torch.Tensor))
+
+
+def _module_of(node: fx.Node) -> str:
+    path, kind = list(node.meta.get("nn_module_stack", {"": ("", "module")}).values())[-1]
+    name = path.partition(".")[2]  # The first word is the wrapper's.
+    return f"{name} ({kind.rpartition('.')[2]})" if name else kind.rpartition(".")[2]
