@@ -10,6 +10,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jquant.utils import moved as _moved
+from torch_bridge import peft_hooks as _peft_hooks  # noqa: F401  # It registers itself.
 from torch_bridge.comparison import compare as compare
 from torch_bridge.floats import dequantize_model as dequantize_model
 from torch_bridge.layers import QuantEmbedding as QuantEmbedding

@@ -149,9 +149,7 @@ def _layers(model: nn.Module, config: QuantConfig, groups: Groups) -> list[Layer
     routers, layers = routers_of(model), []
     for group in groups:
         owner = group[0]
-        if (owner.kind == "convolution" or owner.name in routers) and not is_named(
-            config, owner.name
-        ):
+        if owner.is_optional(routers) and not is_named(config, owner.name):
             continue
         for weight in group:
             kind = "embedding" if weight.kind == "embedding" else "linear"

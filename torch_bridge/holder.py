@@ -2,6 +2,7 @@
 
 import dataclasses
 import weakref
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -15,6 +16,9 @@ from jquant.utils.errors import naming
 from torch_bridge.arrays import from_numpy, to_numpy
 from torch_bridge.packed import Packed
 from torch_bridge.tensor import QuantTensor
+
+# Each is called with a layer, its name and the modules before it, when a walk reaches it.
+ON_VISIT: list[Callable[[nn.Module, str, Collection[nn.Module]], None]] = []
 
 
 class Held(NamedTuple):
@@ -93,6 +97,14 @@ class Keeper(nn.Module):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.extra_repr()})"
 
+    def named_modules(
+        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Module]]:
+        walk = super().named_modules(memo, prefix, remove_duplicate)  # A hook may change the class.
+        for hook in () if torch.compiler.is_compiling() else ON_VISIT:
+            hook(self, prefix, memo or ())
+        return walk
+
     def __setattr__(self, name: str, value: Any) -> None:
         if (held := self._held().get(name)) is None:
             super().__setattr__(name, value)
@@ -162,15 +174,6 @@ class Holder(Keeper):
 
     def _hold(self, leaf: str, packed: Packed, declared: Scheme | None) -> None:
         self.declared, self.packed = declared, packed
-
-    def _check_weight(self, packed: Packed) -> None:
-        self._held()["weight"].check(packed)
-
-    def _pack_weight(self, name: str, weight: Tensor) -> Packed:
-        return self._held()["weight"].pack(name, weight)
-
-    def _load_weight(self, packed: Packed) -> None:
-        self._held()["weight"].load(packed)
 
 
 def is_marker(tensor: Tensor) -> bool:

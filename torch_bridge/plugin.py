@@ -31,11 +31,12 @@ from jquant.formats.activations import CacheRounding
 from torch_bridge import conversion
 from torch_bridge.arrays import to_numpy
 from torch_bridge.cache import check_cache, rounding_of
+from torch_bridge.floats import dequantize_model
 from torch_bridge.ops import checked_options
 from torch_bridge.packed import Packed
 from torch_bridge.stored import PART, Stored
 from torch_bridge.tensor import QuantTensor
-from torch_bridge.weights import Weight, tied_weights
+from torch_bridge.weights import Weight, routers_of, tied_weights
 
 
 @register_quantization_config("jquant")
@@ -104,6 +105,7 @@ class Quantizer(HfQuantizer):
         groups = tied_weights(model, model.all_tied_weights_keys)
         self.swap.groups = {weight.key: group for group in groups for weight in group}
         self.swap.shapes = {w.key: w.parameter.shape for group in groups for w in group}
+        self.swap.routers = routers_of(model)
         if (rules := self.quantization_config._rules) is not None:
             self.swap.schemes = conversion.forecast(model, rules, groups)
         if self.reads_packed and checkpoint_files:
@@ -155,6 +157,11 @@ class Quantizer(HfQuantizer):
         super().remove_quantization_config(model)
         vars(model).pop("num_parameters", None)
 
+    def dequantize(self, model: Any, dtype: Any = None) -> Any:
+        """`model.dequantize()`. With no `dtype`, the weights take that which the model runs in."""
+        dequantize_model(model)
+        return model if dtype is None else model.to(dtype)
+
     def is_serializable(self) -> bool:
         return True
 
@@ -179,12 +186,14 @@ class _Swap(ConversionOps):
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.schemes: conversion.Schemes = {}
         self.arriving: set[str] = set()
+        self.routers: set[str] = set()
 
     def handles(self, key: str) -> bool:
-        """transformers checks the shape of any other tensor itself."""
-        if (group := self.groups.get(key)) is None or group[0].kind != "convolution":
-            return group is not None
-        return bool(self.schemes.get(group[0].name) or self._stored_bytes(key))
+        """transformers sees to the shape and the type of any other, such as a float32 router."""
+        if (group := self.groups.get(key)) is None:
+            return False
+        is_usual = not group[0].is_optional(self.routers)
+        return is_usual or bool(self.schemes.get(group[0].name) or self._stored_bytes(key))
 
     def packed_bytes(self, key: str, empty: Tensor) -> int:
         """What the parameter will take, or 0 if it stays float."""

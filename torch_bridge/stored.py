@@ -55,7 +55,7 @@ class Stored(ConversionOps):
         renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         converters = [each for each in transforms if isinstance(each, WeightConverter)]
         by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-        state, prefix, found = model.state_dict(), model.base_model_prefix, set()
+        state, prefix, found = model.state_dict(), model.base_model_prefix, set[str]()
         for name in sorted(self._checkpoint, key=dot_natural_key):
             key, pattern = rename_source_key(name, renamings, converters, prefix, state)
             if key not in state and name in state:

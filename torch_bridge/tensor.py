@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F  # noqa: N812
@@ -133,7 +133,7 @@ def _is_matrix(weight: Any, transposed: bool) -> bool:
     )
 
 
-def _has_matrices(weight: Any) -> bool:
+def _has_matrices(weight: Any) -> TypeGuard[QuantTensor]:
     """Whether it is packed, and has the shape of its matrix or of a stack of them."""
     return isinstance(weight, QuantTensor) and not weight.packed.kernel_shape
 
@@ -142,7 +142,7 @@ def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor | 
     return weight.packed.linear(input, bias) if _is_matrix(weight, True) else None
 
 
-def _matmul(input: Any, other: Any, **options: Any) -> Tensor | None:
+def _matmul(input: Tensor, other: Any, **options: Any) -> Tensor | None:
     """Every product that sums over a weight's inputs, since those may have to be rounded."""
     if options or not (isinstance(input, Tensor) and isinstance(other, Tensor)):
         return None

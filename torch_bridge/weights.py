@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -65,6 +65,10 @@ class Weight(NamedTuple):
         if self.kind == "linear":
             return (layer.in_features, layer.out_features)[:: -1 if self.transposed else 1]
         return None
+
+    def is_optional(self, routers: Collection[str]) -> bool:
+        """Whether it stays float unless a rule names it, given the model's `routers_of`."""
+        return self.kind == "convolution" or self.name in routers
 
     def quantize(self, values: Tensor, scheme: Scheme, inputs: Any = None) -> Packed:
         """Packs float values of this weight's shape."""

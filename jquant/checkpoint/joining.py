@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -10,7 +10,10 @@ from jquant.formats.plain import PlainTensor
 from jquant.formats.scheme import Tile, tile_sizes
 
 # What a part amounts to where it is left out.
-_NEUTRAL = {"order": np.arange, "input_scale": lambda inputs: np.ones((1, inputs))}
+_NEUTRAL: dict[str, Callable[[int], np.ndarray]] = {
+    "order": np.arange,
+    "input_scale": lambda inputs: np.ones((1, inputs)),
+}
 _BY_INPUT = ("order", "input_shift", "input_scale", "input_peak")
 
 

@@ -4,12 +4,13 @@ import inspect
 import itertools
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
-from jquant.array import trees
-from jquant.array.views import Shape
+from jquant.array import is_packed, trees
+from jquant.array.views import Shape, View
 from jquant.nnx.layers import Packed
 from jquant.tracing.interpreter import CONVOLUTION
 from jquant.transform.flax_layers import is_plain
@@ -27,8 +28,8 @@ def weights_of(model: nnx.Module) -> Iterator[tuple[Held, Uses]]:
             if isinstance(variable, nnx.Param | Packed) and hasattr(variable, "shape"):
                 known = (_roles(layer) or [None])[0] == name
                 near = stacks[path] if known else _stack_around(path, stacks)
-                rank = len(_common(near, variable.shape))
-                yield ((*path, name), layer, variable), _uses(layer, known, variable.shape, rank)
+                rank = len(_common(near, shape := _float_shape(variable)))
+                yield ((*path, name), layer, variable), _uses(layer, known, shape, rank)
 
 
 def is_stock(layer: nnx.Module) -> bool:
@@ -38,6 +39,12 @@ def is_stock(layer: nnx.Module) -> bool:
     own = [inspect.unwrap(getattr(type(layer), name, id)) for name in names]
     is_same = any(own == [inspect.unwrap(getattr(base, n, id)) for n in names] for base in bases)
     return is_same and is_plain(layer, promote_dtype)
+
+
+def _float_shape(variable: nnx.Variable) -> Shape:
+    """A plain parameter may hold a packed matrix that stands for a kernel of more axes."""
+    value: Any = variable.get_raw_value() if isinstance(variable, nnx.Param) else None
+    return View.of(value).shape if is_packed(value) else variable.shape
 
 
 def _uses(layer: nnx.Module, known: bool, shape: Shape, rank: int) -> Uses:
@@ -73,13 +80,13 @@ def _roles(layer: nnx.Module) -> tuple:
 def _stack(layer: nnx.Module) -> Shape:
     """The axes that `vmap` or `scan` put in front of a known layer's weight."""
     name, shape, _ = _roles(layer)
-    weight = getattr(layer, name)
-    if weight.shape[-len(shape) :] != shape:
+    found = _float_shape(getattr(layer, name))
+    if found[-len(shape) :] != shape:
         raise ValueError(
-            f"A {type(layer).__name__} of shape {shape} has a {name} of shape {weight.shape}. In "
+            f"A {type(layer).__name__} of shape {shape} has a {name} of shape {found}. In "
             "NNX, layers must be stacked along leading axes; or else use jquant.quantize_function."
         )
-    return weight.shape[: -len(shape)]
+    return found[: -len(shape)]
 
 
 def _stack_around(path: trees.Keys, stacks: dict[trees.Keys, Shape]) -> Shape:

@@ -250,7 +250,8 @@ def test_attention_kernels_with_an_axis_of_heads(framework, scheme):
         layer = nnx.eval_shape(
             lambda: nnx.MultiHeadAttention(4, 64, decode=False, rngs=nnx.Rngs(0))
         )
-        result = to_flax(model, like=jquant.nnx.quantize_model(layer, scheme) if scheme else layer)
+        result = to_flax(model, like=layer)
+        result = jquant.nnx.quantize_model(result, None) if scheme else result
         y = nnx.jit(type(result).__call__)(result, x)
     assert relative_error(y, run(model, x)) < 1e-5
     back = from_flax(result, Attention())

@@ -167,8 +167,6 @@ def test_a_language_models_gradients_are_those_of_peft_on_the_torch_layers(tmp_p
     model.save_pretrained(tmp_path / "adapters")
     assert len(jquant.load(tmp_path / "adapters" / "adapter_model.safetensors")) == 4
     assert config.base_model_name_or_path == str(tmp_path / "packed")
-    with pytest.raises(ValueError, match="cannot be changed in place"):
-        model.merge_and_unload()
 
 
 def test_refusals(params, tmp_path):
