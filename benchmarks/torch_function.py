@@ -3,6 +3,7 @@
     python benchmarks/torch_function.py [MODEL ...]
 
 Each runs one forward pass for a batch of one. The exit status is 1 if one is under 2x float32.
+It needs `torchao` beside the test group.
 """
 
 import argparse
@@ -62,7 +63,7 @@ def in_jax(name: str, precision: str, inputs: dict[str, torch.Tensor]) -> timing
 
 
 def with_torchao(model: Any) -> Any:
-    """Its int4 kernel for CPUs. Layers whose shapes that does not take stay float."""
+    """Its int4 kernel for CPUs, which is only fast in bfloat16. It refuses some shapes."""
     from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
     from torchao.quantization import quantize_
 
@@ -80,8 +81,7 @@ def measure(name: str, inputs: dict[str, torch.Tensor]) -> dict[str, float]:
         "float32": in_torch(floats, inputs),
         "jquant fast": in_jax(name, "fast", inputs),
         "jquant exact": in_jax(name, "exact", inputs),
-        "torchao float32": in_torch(with_torchao(copy.deepcopy(floats)), inputs),
-        "torchao bfloat16": in_torch(with_torchao(copy.deepcopy(floats).bfloat16()), inputs),
+        "torchao": in_torch(with_torchao(copy.deepcopy(floats).bfloat16()), inputs),
     }
     return timing.race(contenders, ROUNDS)
 

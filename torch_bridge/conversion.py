@@ -26,7 +26,7 @@ from torch_bridge.holder import Keeper, check_fit, is_packed_as
 from torch_bridge.layers import QuantEmbedding, QuantLinear, refuse_float_only
 from torch_bridge.packed import Packed
 from torch_bridge.tensor import QuantTensor
-from torch_bridge.weights import Weight, routers_of, tied_weights
+from torch_bridge.weights import Weight, tied_weights
 from torch_bridge.weights import is_transposed as is_transposed
 from torch_bridge.weights import kind_of as kind_of
 from torch_bridge.weights import tied_groups as tied_groups
@@ -145,11 +145,11 @@ def _has_lone_scheme(weight: Weight, config: QuantConfig) -> bool:
 
 
 def _layers(model: nn.Module, config: QuantConfig, groups: Groups) -> list[Layer]:
-    """What the rules choose among. A convolution or a router is there only if one names it."""
-    routers, layers = routers_of(model), []
+    """What the rules choose among. A convolution is there only if one names it."""
+    layers = []
     for group in groups:
         owner = group[0]
-        if owner.is_optional(routers) and not is_named(config, owner.name):
+        if owner.is_optional and not is_named(config, owner.name):
             continue
         for weight in group:
             kind = "embedding" if weight.kind == "embedding" else "linear"

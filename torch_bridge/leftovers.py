@@ -9,12 +9,11 @@ from torch import nn
 
 from jquant.config.config import QuantConfig, first_rule
 from jquant.utils.errors import printable
-from torch_bridge.weights import Weight, routers_of
+from torch_bridge.weights import Weight
 
 # Of a model's weights. As many in float32 would take a third as much room as the rest at int4.
 _LARGE_SHARE = 0.05
 _CONVOLUTION = "a convolution, so only a rule that names it packs it"
-_ROUTER = "a router, whose errors would change the experts chosen"
 _UNKNOWN = "not the weight of a layer that jquant can pack"
 
 _log = logging.getLogger("torch_bridge")
@@ -44,14 +43,13 @@ def report(
     passed = [g[0] for g in groups if g[0].name not in planned and not g[0].is_held]
     found = {w.name: w.parameter.numel() for w in passed} | other_matrices(model, groups)
     convolutions = {weight.name for weight in passed if weight.kind == "convolution"}
-    routers, sizes = routers_of(model), {}
+    sizes = {}
     for name, size in found.items():
         if (rule := first_rule(config, name)) is None or rule.scheme is None:
             continue
         cause = _CONVOLUTION if name in convolutions else _UNKNOWN
-        _log.info("%s: float (%s)", name, _ROUTER if name in routers else cause)
-        if name not in routers:
-            sizes[name, cause] = size
+        _log.info("%s: float (%s)", name, cause)
+        sizes[name, cause] = size
     if sizes and (share := sum(sizes.values()) / _count(model, groups)) >= _LARGE_SHARE:
         name, cause = max(sizes, key=sizes.__getitem__)
         warnings.warn(

@@ -2,18 +2,15 @@
 
 import warnings
 from collections.abc import Iterable
-from typing import Any, TypeVar
-
-from torch import nn
+from typing import Any
 
 from jquant.config.config import ConfigLike, as_config
 from jquant.formats.activations import NO_CACHE
 from torch_bridge.cache import attention_layers
 from torch_bridge.conversion import _blank as _blank  # Saved modules name it as here.
 from torch_bridge.conversion import convert, plan, set_options
+from torch_bridge.floats import Model
 from torch_bridge.ops import checked_options
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def quantize_model(
@@ -26,11 +23,13 @@ def quantize_model(
 ) -> Model:
     """Converts each `Linear`, `Embedding`, GPT-2 `Conv1D` and stack of experts, in place.
 
-    The logger "torch_bridge" tells at level INFO which rule took which layer.
+    A convolution is packed if a rule other than `*` matches it. The logger "torch_bridge" tells at
+    level INFO which rule took which layer, and what stays float.
 
     Args:
         module: On any device. On the meta device, it is made ready for `load_state_dict`.
-        config: A `jquant.QuantConfig`, a scheme, a dict or a path.
+        config: A `jquant.QuantConfig`, a scheme, a dict or a path. A lone scheme under 6 bits
+            leaves a transformers model's output head, and a table tied to it, at int6.
         calibrate: Batches of real inputs, to which the weights and any static activations are
             fitted. Each is the module's one argument, a tuple of them, or a dict of keywords.
         precision, implementation: As in `QuantLinear`, for every packed layer.

@@ -36,7 +36,7 @@ from torch_bridge.ops import checked_options
 from torch_bridge.packed import Packed
 from torch_bridge.stored import PART, Stored
 from torch_bridge.tensor import QuantTensor
-from torch_bridge.weights import Weight, routers_of, tied_weights
+from torch_bridge.weights import Weight, tied_weights
 
 
 @register_quantization_config("jquant")
@@ -45,6 +45,7 @@ class JQuantConfig(QuantizationConfigMixin):
 
     Args:
         config: A `jquant.QuantConfig`, a scheme, a dict or a path; None keeps the weights as is.
+            A lone scheme under 6 bits leaves the output head, and a table tied to it, at int6.
         precision, implementation: As in `QuantLinear`, for every packed layer.
     """
 
@@ -105,7 +106,6 @@ class Quantizer(HfQuantizer):
         groups = tied_weights(model, model.all_tied_weights_keys)
         self.swap.groups = {weight.key: group for group in groups for weight in group}
         self.swap.shapes = {w.key: w.parameter.shape for group in groups for w in group}
-        self.swap.routers = routers_of(model)
         if (rules := self.quantization_config._rules) is not None:
             self.swap.schemes = conversion.forecast(model, rules, groups)
         if self.reads_packed and checkpoint_files:
@@ -186,13 +186,12 @@ class _Swap(ConversionOps):
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.schemes: conversion.Schemes = {}
         self.arriving: set[str] = set()
-        self.routers: set[str] = set()
 
     def handles(self, key: str) -> bool:
         """transformers sees to the shape and the type of any other, such as a float32 router."""
         if (group := self.groups.get(key)) is None:
             return False
-        is_usual = not group[0].is_optional(self.routers)
+        is_usual = not group[0].is_optional
         return is_usual or bool(self.schemes.get(group[0].name) or self._stored_bytes(key))
 
     def packed_bytes(self, key: str, empty: Tensor) -> int:

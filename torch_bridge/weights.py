@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -13,8 +13,6 @@ from torch_bridge.experts import stacks_of
 from torch_bridge.holder import Holder, Keeper, quantize, quantize_kernel
 from torch_bridge.layers import QuantEmbedding, QuantLinear
 from torch_bridge.packed import Packed
-
-_ROUTERS = ("router", "gate")
 
 
 class Weight(NamedTuple):
@@ -66,9 +64,10 @@ class Weight(NamedTuple):
             return (layer.in_features, layer.out_features)[:: -1 if self.transposed else 1]
         return None
 
-    def is_optional(self, routers: Collection[str]) -> bool:
-        """Whether it stays float unless a rule names it, given the model's `routers_of`."""
-        return self.kind == "convolution" or self.name in routers
+    @property
+    def is_optional(self) -> bool:
+        """Whether it stays float unless a rule names it."""
+        return self.kind == "convolution"
 
     def quantize(self, values: Tensor, scheme: Scheme, inputs: Any = None) -> Packed:
         """Packs float values of this weight's shape."""
@@ -101,14 +100,6 @@ def tied_groups(model: nn.Module) -> list[dict[str, Any]]:
     """The linear layers and embeddings that share each weight, by name, its owner first."""
     groups = (group for group in tied_weights(model) if kind_of(group[0].module))
     return [{weight.name: weight.module for weight in group} for group in groups]
-
-
-def routers_of(model: nn.Module) -> set[str]:
-    """The paths of the modules that choose among stacked experts, and of all that is in them."""
-    modules = dict(model.named_modules(remove_duplicate=False))
-    mixtures = {path.rpartition(".")[0] for path, module in modules.items() if stacks_of(module)}
-    paths = {_joined(mixture, word) for mixture in mixtures for word in _ROUTERS} & modules.keys()
-    return {inner for path in paths for inner, _ in modules[path].named_modules(prefix=path)}
 
 
 def _weights(model: nn.Module) -> Iterator[Weight]:

@@ -106,12 +106,10 @@ def test_an_index_outside_the_stack():
         packed.gathered(torch.ones(2, 64), torch.tensor([0, 3]), "exact", "auto")
 
 
-def test_a_linear_router_is_packed_only_by_name():
-    named = {"rules": [{"match": "*.router", "scheme": "int8"}]}
-    assert not [k for k in packed_weights(quantize_model(build("phimoe"), "int4")) if "router" in k]
-    assert list(packed_weights(quantize_model(build("phimoe"), named))) == [
-        "model.layers.0.mlp.router.weight"
-    ]
+def test_a_router_that_is_a_linear_layer_is_packed_as_saved_models_have_it():
+    assert "model.layers.0.mlp.router.weight" in packed_weights(
+        quantize_model(build("phimoe"), "int4")
+    )
 
 
 def fp8(name, weight, random):

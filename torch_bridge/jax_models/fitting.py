@@ -64,7 +64,7 @@ def _of_one_shape(calls: Sequence[tuple]) -> list[tuple]:
         shape = np.max([leaf.shape for leaf in leaves], 0)
         return [_repeated(to_numpy(leaf), shape) for leaf in leaves]
 
-    structure = jax.tree.structure(calls[0])
+    structure: Any = jax.tree.structure(calls[0])
     columns = zip(*map(structure.flatten_up_to, calls), strict=True)
     return [
         structure.unflatten(row) for row in zip(*(alike(*each) for each in columns), strict=True)

@@ -16,6 +16,7 @@ from jquant.utils.errors import naming, suggest
 from jquant.utils.forks import check_not_forked
 from torch_bridge import conversion
 from torch_bridge.experts import stacks_of
+from torch_bridge.floats import Model
 from torch_bridge.holder import check_fit
 from torch_bridge.jax_arrays import to_jax, to_torch
 from torch_bridge.jax_models.flax_names import (
@@ -27,7 +28,6 @@ from torch_bridge.jax_models.flax_names import (
     unstacked,
     words,
 )
-from torch_bridge.model import Model
 from torch_bridge.tensor import QuantTensor
 
 _COLLECTIONS = ("params", "batch_stats", "buffers")

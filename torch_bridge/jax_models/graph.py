@@ -35,7 +35,7 @@ _OF_SIZES: dict[Any, Callable[..., Any]] = {
 
 def check_supported(module: fx.GraphModule) -> None:
     """Names every operator that cannot run, with the modules that use it."""
-    users = collections.defaultdict(dict[str, None])
+    users: dict[str, dict[str, None]] = collections.defaultdict(dict)
     for node in _needed_by(module.graph.output_node()):
         if cause := _unsupported(node):
             users[cause][_module_of(node)] = None

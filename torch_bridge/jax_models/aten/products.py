@@ -42,7 +42,7 @@ def _attention(
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     scores = jnp.matmul(q, k.mT, preferred_element_type=float) * scale
     if is_causal:
-        mask = jnp.tri(*scores.shape[-2:], dtype=bool)
+        mask = jnp.tri(q.shape[-2], k.shape[-2], dtype=bool)
     if mask is not None:
         scores = jnp.where(mask, scores, -jnp.inf) if mask.dtype == bool else scores + mask
     # A query that may see no key gives zeros.

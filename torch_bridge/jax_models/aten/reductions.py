@@ -35,7 +35,7 @@ def _var(x: Array, dim: Any = None, correction: Any = None, keepdim: bool = Fals
     return _reduction(jnp.var)(x, dim, keepdim, ddof=1 if correction is None else correction)
 
 
-def _vector_norm(x: Array, ord: float = 2, *axes: Any) -> Array:
+def _vector_norm(x: Array, ord: Any = 2, *axes: Any) -> Array:
     return _reduction(functools.partial(jnp.linalg.vector_norm, ord=ord))(x, *axes)
 
 
