@@ -15,8 +15,11 @@ demo: $(VENV)/installed
 	@test -d $(DEMO) || $(BIN)/jquant quantize $(MODEL) $(DEMO) --quant int4
 	$(BIN)/jquant generate $(DEMO) --prompt "$(PROMPT)"
 
+# The tests' time goes into compiling tiny programs, so XLA is told not to optimize its CPU code.
+QUICK_XLA = XLA_FLAGS=--xla_backend_optimization_level=0
+
 test: $(VENV)/group-test
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(QUICK_XLA) $(BIN)/pytest -q -n auto --dist loadfile $(ARGS)
 
 # mypy needs torch. One pip at a time, even under -j.
 lint: $(VENV)/group-test

@@ -152,6 +152,7 @@ CASES = {
     "_grouped_mm transformers::grouped_mm_fallback": [GROUPED],
     "scaled_dot_product_attention": [
         (Q, K, V, X),
+        (*normal(3, 2, 2, 730, 2), normal(2, 1, 1, 730) > 0),  # Long enough to go head by head.
         (Q, K, V, N > 7),  # Two of its queries see no key.
         (Q, K[:, :2], V[:, :2], None, 0.0, True, {"scale": 0.3, "enable_gqa": True}),
     ],
