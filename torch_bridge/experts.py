@@ -1,5 +1,7 @@
 """A mixture's experts, which transformers stacks in parameters of three axes."""
 
+import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -69,6 +71,16 @@ class QuantExperts(Keeper):
         del self.precision, self.implementation
         self._restore()
 
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        """PEFT passes over a stack that is not listed here, with no word, even one that an adapter
+        holds. Any other caller would go on to move or train it, and so is not shown it.
+        """
+        own, frame = super().named_parameters(*args, **kwargs), inspect.currentframe()
+        caller = frame.f_back.f_globals.get("__name__", "") if frame and frame.f_back else ""
+        if not caller.startswith("peft."):
+            return own
+        return iter([*((leaf, getattr(self, leaf)) for leaf in self._held()), *own])
+
     def extra_repr(self) -> str:
         schemes = ", ".join(f"{leaf}={packed.spec.scheme}" for leaf, packed in self.packed.items())
         return f"{schemes}, precision={self.precision}, implementation={self.implementation}"
@@ -79,8 +91,10 @@ class QuantExperts(Keeper):
         return super().__getattr__(name)
 
     def _held(self) -> dict[str, Held]:
+        """In the float module's order, by which PEFT nests its adapters."""
         declared = vars(self).get("declared", {})
-        return {leaf: Held(self.packed[leaf], scheme) for leaf, scheme in declared.items()}
+        leaves = (leaf for leaf in stacks_of(self) if leaf in declared)
+        return {leaf: Held(self.packed[leaf], declared[leaf]) for leaf in leaves}
 
     def _hold(self, leaf: str, packed: Packed, declared: Scheme | None) -> None:
         if "declared" not in vars(self):

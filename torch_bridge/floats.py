@@ -1,18 +1,22 @@
 """Turns a module's packed layers into float ones, in place."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from torch_bridge import cache, conversion
+from torch_bridge.convolution import QuantConvolution
+from torch_bridge.experts import QuantExperts
 from torch_bridge.form import ADAPTER
-from torch_bridge.holder import Holder
+from torch_bridge.holder import Holder, is_marker
 from torch_bridge.layers import QuantEmbedding, QuantLinear
 from torch_bridge.packed import Packed
+from torch_bridge.tensor import QuantTensor
 
 Model = TypeVar("Model", bound=nn.Module)
+_ONCE_FLOAT = QuantExperts | QuantConvolution
 
 
 def dequantize_model(module: Model) -> Model:
@@ -46,6 +50,7 @@ def dequantize_model(module: Model) -> Model:
     for layer in layers:
         _stop_rounding_cache(layer)
         _unmark(layer)
+    _watch_loading(module)
     return module
 
 
@@ -75,6 +80,47 @@ def restore(modules: Iterable[nn.Module], trainable: bool) -> None:
             if isinstance(layer, QuantLinear):
                 _fold_shift(layer)
             _recast(layer, classes[layer], weight)
+
+
+def keep_stored_floats(model: nn.Module, is_float: Callable[[str], bool]) -> None:
+    """Readies a model for packed weights of which some, by key, were left in float.
+
+    Earlier releases left experts and convolutions so, under the configs that now pack them.
+    Rounding those on the way in would change the model that was stored.
+    """
+    layers = {
+        path: layer
+        for path, layer in model.named_modules()
+        if isinstance(layer, _ONCE_FLOAT) and all(is_float(f"{path}.{w}") for w in layer._held())
+    }
+    restore(layers.values(), trainable=True)
+    if layers:
+        warnings.warn(
+            f"{len(layers)} layers, such as {next(iter(layers))}, were stored in float beside "
+            "packed ones, and so are float again. torch_bridge.quantize_model packs them.",
+            stacklevel=1,
+        )
+
+
+def _before_loading(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    def is_float(key: str) -> bool:
+        tensor = state.get(prefix + key)
+        return not (tensor is None or isinstance(tensor, QuantTensor) or is_marker(tensor))
+
+    if any(key.startswith(prefix) and key.endswith(".spec") for key in state):
+        keep_stored_floats(model, is_float)
+
+
+def _watch_loading(model: nn.Module) -> None:
+    """A layer is shown only its own part of a `state_dict`, so the model has to look."""
+    hooks = model._load_state_dict_pre_hooks
+    for key in [key for key, each in hooks.items() if getattr(each, "hook", 0) is _before_loading]:
+        del hooks[key]
+    if any(isinstance(layer, _ONCE_FLOAT) for layer in model.modules()):
+        model.register_load_state_dict_pre_hook(_before_loading)
+
+
+conversion.AFTER_CONVERT.append(_watch_loading)
 
 
 def _float_class(layer: Holder) -> type[nn.Module]:

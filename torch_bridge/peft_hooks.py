@@ -17,6 +17,7 @@ from jquant.formats.plain import PlainTensor
 from torch_bridge import holder
 from torch_bridge.arrays import to_numpy
 from torch_bridge.conversion import kind_of
+from torch_bridge.experts import QuantExperts
 from torch_bridge.floats import is_packed_layer, restore
 from torch_bridge.packed import Packed
 
@@ -35,7 +36,14 @@ def on_visit(layer: nn.Module, name: str, visited: Collection[nn.Module]) -> Non
             root.get_submodule(name[: match.start()]).register_load_state_dict_pre_hook(_decode)
             _freeze_for_inference(root, adapter=match[1])
     elif name.rpartition(".")[2] == "base_layer":
-        if layer not in _wrapped:
+        if isinstance(layer, QuantExperts):
+            warnings.warn(
+                "PEFT adapts experts only in float, so those that it targets are decoded. To keep "
+                "them packed, leave them out of the adapter's targets.",
+                stacklevel=1,
+            )
+            restore([layer], trainable=False)
+        elif layer not in _wrapped:
             _hook_merge(layer, visited)
     elif name:  # It was unloaded, and may get another wrapper.
         _wrapped.discard(layer)

@@ -52,10 +52,12 @@ CASES = {
     "abs acos asin asinh atan atanh cos cosh erf exp exp2 expm1 log log10 log1p log2": [(UNIT,)],
     "reciprocal rsqrt sigmoid sin sinh sqrt tan tanh acosh": [(UNIT + 1,), (N.abs() + 1,)],
     "ceil floor round trunc isinf isnan neg sign relu": [(ODD,), (N,)],
+    "round.decimals": [(9 * X, {"decimals": 1}), (90 * X, {"decimals": -1})],
     "bitwise_not logical_not": [(N,), (MASK,)],
     "atan2 maximum minimum logical_and logical_or logical_xor": [(X, Y), (N, Y)],
     ARITHMETIC[0]: [(N, M), (X, M), (X.bfloat16(), torch.tensor(0.3))],
     ARITHMETIC[1]: [(N, 2), (N, 2.5)],
+    "mul.Scalar div.Scalar": [(X, 2**40), (X, 2**63 - 1)],
     "add.Tensor sub.Tensor": [(X, Y, {"alpha": 3}), (X, 1)],
     BITS[0]: [(N, M.abs())],
     BITS[1]: [(N, 3)],
@@ -81,6 +83,8 @@ CASES = {
     "_to_copy": [(9 * X, {"dtype": t}) for t in (torch.int64, torch.bool, torch.bfloat16)],
     "copy": [(X, M)],
     "view": [(CUBE, [-1, 6])],
+    "view.dtype": [(X, torch.int32), (X, torch.uint8)],
+    "unfold": [(CUBE, -1, 2, 2), (CUBE, 1, 2, 1)],
     "permute": [(CUBE, [-1, 0, 1])],
     "expand": [(X[:, None], [2, -1, 5, 4])],
     "unsqueeze squeeze.dim sym_size.int": [(X[:, None], 1), (X, -1)],
@@ -106,7 +110,7 @@ CASES = {
     "_embedding_bag_forward_only": [(*BAGS, 0, False, normal(5))],
     "index_select": [(X, 1, IDS[0]), (X, 0, IDS[0, 0])],
     "index.Tensor": [(CUBE, [None, IDS]), (CUBE, [IDS % 2, None, -IDS])],
-    "gather": [(X, 0, IDS), (X, -1, ORDER)],
+    "gather": [(X, 0, IDS), (X, -1, ORDER), (Y, 0, IDS[0, 0])],
     "index_put": [
         (X, [None, ORDER[0]], normal(3, 1)),
         (X, [IDS], Y, True),
@@ -129,7 +133,10 @@ CASES = {
     "prod.dim_int any.dim argmax argmin max.dim min.dim": [(N, 1), (X, 0, True)],
     "var.correction var_mean.correction": [(X, [1], {"correction": 0, "keepdim": True})],
     "linalg_vector_norm": [(X, 1, [0], True), (X, math.inf, [1])],
-    "cumsum cumprod": [(MASK, 1), (X, 0)],
+    "cumsum cumprod": [(MASK, 1), (X, 0), (X[0, 0], 0)],
+    "cumsum cumprod sum.dim_IntList prod.dim_int": [
+        ((14 * N).to(t), 1) for t in (torch.int8, torch.uint8)
+    ],
     "sort": [(X,), (X, 0, True)],
     "sort.stable": [(N, {"stable": True, "descending": True})],
     "topk": [(X, 2), (X, 2, 0, False)],
@@ -176,8 +183,14 @@ CASES = {
         (IMAGE, normal(2, 3, 5, 2), *options)
         for options in [(0, 0, False), (0, 2, True), (1, 1, True), (2, 2, False)]
     ],
-    "upsample_nearest2d.vec": [(IMAGE, [10, 4], None), (IMAGE, None, [2.0, 1.7])],
-    "upsample_bilinear2d.vec": [(IMAGE, [10, 4], True, None), (IMAGE, None, False, [2.0, 0.7])],
+    "upsample_nearest2d.vec": [
+        (IMAGE, [10, 4], None),
+        *((IMAGE, None, each) for each in ([2.0, 1.7], [1.1, 2.15], [1.1, 1.1])),
+    ],
+    "upsample_bilinear2d.vec": [
+        (IMAGE, [10, 4], True, None),
+        *((IMAGE, None, False, each) for each in ([2.0, 0.7], [1.1, 2.15], [1.1, 1.1])),
+    ],
 }
 CALLS = [
     (name, call if isinstance(call[-1], dict) else (*call, {}))

@@ -1,6 +1,7 @@
 """Mixtures of experts. The reference is transformers' own forward, on decoded weights."""
 
 import copy
+import functools
 import io
 
 import ml_dtypes
@@ -16,7 +17,15 @@ from jquant.checkpoint import joining
 from tests.foreign_checkpoints import write_folder
 from tests.reference import decode, normal, relative_error
 from tests.torch_bridge.test_transformers import convert
-from torch_bridge import JQuantConfig, load_model, quantize_model, to_jax, to_torch
+from torch_bridge import (
+    JQuantConfig,
+    from_flax,
+    load_model,
+    quantize_model,
+    to_flax,
+    to_jax,
+    to_torch,
+)
 from torch_bridge.conversion import packed_weights
 
 IDS = torch.tensor([[5, 9, 2, 40, 63], [1, 7, 7, 30, 11]])
@@ -98,6 +107,45 @@ def test_gradients_export_and_the_way_back(rule, implementation):
     fewer = [arg[:3] for arg in args]
     for variant in program.module(), restored:
         assert relative_error(variant(*fewer).detach(), twin(*fewer).detach()) < 1e-5
+
+
+FLOAT_EXPERTS = {
+    "rules": [{"match": "*.experts.*", "scheme": None}, {"match": "*", "scheme": "int8"}]
+}
+
+
+@pytest.mark.parametrize("route", ["state_dict", "meta", "flax"])
+def test_experts_that_were_stored_in_float_beside_packed_layers_stay_so(route):
+    stored = quantize_model(build("mixtral"), FLOAT_EXPERTS)
+    with torch.device("meta" if route == "meta" else "cpu"):
+        model = copy.deepcopy(quantize_model(build("mixtral"), "int8"))
+    model.model.rotary_emb = stored.model.rotary_emb
+    load = functools.partial(model.load_state_dict, stored.state_dict(), assign=route == "meta")
+    with pytest.warns(UserWarning, match="stored in float beside packed ones"):
+        from_flax(to_flax(stored), model) if route == "flax" else load()
+    assert np.array_equal(logits(model), logits(stored))
+
+
+def test_a_float_models_experts_are_packed_as_they_load():
+    model = quantize_model(build("mixtral"), "int8")
+    model.load_state_dict(build("mixtral").state_dict())
+    assert len(stacks(model)) == 2
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    "targets",
+    [dict(target_modules="all-linear"), dict(target_modules=[], target_parameters=["down_proj"])],
+)
+def test_an_adapter_of_experts_loads_whole(targets, tmp_path):
+    peft = pytest.importorskip("peft")
+    model = quantize_model(build("mixtral"), "int8")
+    config = peft.LoraConfig(r=2, init_lora_weights=False, **targets)
+    adapted = peft.get_peft_model(decoded_twin(model, "mixtral"), config)
+    adapted.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="adapts experts only in float"):
+        model = peft.PeftModel.from_pretrained(model, tmp_path)
+    assert relative_error(logits(model), logits(adapted)) < 1e-5
 
 
 def test_an_index_outside_the_stack():

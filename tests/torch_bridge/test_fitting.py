@@ -53,11 +53,42 @@ class Branching(nn.Sequential):
         return super().forward(x if x.sum() > 0 else -x)
 
 
+class Dropping(nn.Sequential):
+    def forward(self, x):
+        return nn.functional.dropout(super().forward(x))
+
+
+class Moded(nn.Sequential):
+    def forward(self, x, mode):
+        return super().forward(x if mode == "plain" else -x)
+
+
+class Joining(nn.Sequential):
+    def forward(self, parts):
+        return super().forward(next(iter(parts.values())))
+
+
+STATIC = config_of({"format": "int8", "scale": "abs_max"})
+
+
+@pytest.mark.parametrize(("cls", "extras"), [(Dropping, [()]), (Moded, [("plain",), ("other",)])])
+def test_hooks_serve_batches_that_no_one_function_runs(cls, extras):
+    model, x = cls(nn.Linear(32, 32)), samples(16)
+    with pytest.warns(UserWarning, match="activations, but not weights"):
+        torch_bridge.quantize_model(model, STATIC, calibrate=[(x, *extra) for extra in extras])
+    assert model[0].packed.input_peak.item() == x.abs().max()
+
+
+def test_a_dict_in_a_batch_keeps_its_order():
+    model, x = Joining(nn.Linear(32, 32)), samples(16)
+    torch_bridge.quantize_model(model, STATIC, calibrate=[({"z": x, "a": 2 * x},)])
+    assert model[0].packed.input_peak.item() == x.abs().max()
+
+
 def test_a_module_that_cannot_be_traced_can_still_have_static_activations():
     model, x = Branching(nn.Linear(32, 32)), samples(16)
     with pytest.raises(ValueError, match=r"cannot fit .* reads the values"):
         torch_bridge.quantize_model(model, "int4", calibrate=[x])
-    static = config_of({"format": "int8", "scale": "abs_max"})
     with pytest.warns(UserWarning, match="activations, but not weights"):
-        torch_bridge.quantize_model(model, static, calibrate=[x])
+        torch_bridge.quantize_model(model, STATIC, calibrate=[x])
     assert model[0].packed.input_peak.item() == x.abs().max()

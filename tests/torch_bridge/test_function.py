@@ -158,6 +158,30 @@ class Calls(nn.Module):
         return self.function(x)
 
 
+def test_a_dict_keeps_the_examples_order():
+    batch = {"z": PIXELS[0, 0], "a": PIXELS[0, 1]}
+    model = Calls(lambda items: torch.cat([*items[0].values(), *items[-1].values()]))
+    fn, params = torch_bridge.to_function(model, [batch])
+    assert np.array_equal(jax.jit(fn)(params, [batch] * 2), np.vstack([*batch.values()] * 2))
+
+
+def test_strides_count_from_where_a_slice_starts():
+    x, model = PIXELS[0, 0], Calls(lambda x: x[2:, 1:].as_strided((3, 2), (17, 2)))
+    assert np.array_equal(torch_bridge.to_function(model, x)[0]({}, x), in_torch(model, x))
+    with pytest.raises(ValueError, match="outside of its input"):
+        torch_bridge.to_function(Calls(lambda x: x[:1].as_strided((2,), (16,))), x)[0]({}, x)
+
+
+def test_64_bits_are_narrowed_only_where_nothing_is_lost():
+    model = Calls(lambda x: (x.double() * 0 + torch.finfo(torch.float64).min).softmax(0))
+    assert torch_bridge.to_function(model, PIXELS)[0]({}, PIXELS).max() == 0.5
+    with pytest.raises(ValueError, match=r"argument \[0\] holds 4294967297, .*jax_enable_x64"):
+        torch_bridge.to_function(model, torch.tensor([1, 2**32 + 1]))
+    model.register_buffer("primes", torch.tensor([2**40]))
+    with pytest.raises(ValueError, match="primes holds 1099511627776"):
+        torch_bridge.to_function(model, PIXELS)
+
+
 def test_one_error_names_all_that_is_missing():
     layers = Calls(torch.lgamma), Calls(lambda x: x + torch.rand(3)), Calls(torch.nonzero)
     with pytest.raises(ValueError, match="cannot run") as error:

@@ -15,13 +15,13 @@ from torch_bridge.arrays import to_numpy
 from torch_bridge.batches import as_call
 from torch_bridge.conversion import Schemes, weights_to_pack
 from torch_bridge.jax_arrays import to_torch
-from torch_bridge.jax_models.function import to_function, weights_of
+from torch_bridge.jax_models.function import in_order_of, to_function, weights_of
 from torch_bridge.packed import Packed
 from torch_bridge.weights import Weight
 
 
 class UntraceableError(Exception):
-    """The module has no JAX function."""
+    """No one JAX function runs the module on all of its batches."""
 
 
 def fit_weights(model: nn.Module, schemes: Schemes, batches: Sequence[Any]) -> dict[str, Packed]:
@@ -29,10 +29,18 @@ def fit_weights(model: nn.Module, schemes: Schemes, batches: Sequence[Any]) -> d
     if not (weights := weights_to_pack(model, schemes)):
         return {}
     try:
-        calls = _of_one_shape(list(map(as_call, batches)))
-        fn, params = to_function(model, *calls[0][0], **calls[0][1])
+        found = _fitted(model, weights, schemes, list(map(as_call, batches)))
     except Exception as error:  # torch.export raises errors of many kinds, and so may the module.
         raise UntraceableError(str(error)) from error
+    return {weight.name: to_torch(q).packed for weight, q in zip(weights, found, strict=True)}
+
+
+def _fitted(
+    model: nn.Module, weights: Sequence[Weight], schemes: Schemes, given: Sequence[tuple]
+) -> Sequence[Any]:
+    calls = _of_one_shape(given)
+    args, kwargs = in_order_of(given[0], calls[0])
+    fn, params = to_function(model, *args, **kwargs)
     names = {id(tensor): name for name, tensor in weights_of(model).items()}
     keys = [names[id(weight.parameter)] for weight in weights]
 
@@ -40,8 +48,7 @@ def fit_weights(model: nn.Module, schemes: Schemes, batches: Sequence[Any]) -> d
         return fn(params | dict(zip(keys, arrays, strict=True)), *call[0], **call[1])
 
     followed = [_followed(weight, params[key]) for weight, key in zip(weights, keys, strict=True)]
-    found = calibrate_weights(apply, followed, [schemes[w.name] for w in weights], calls)  # type: ignore[misc]
-    return {weight.name: to_torch(q).packed for weight, q in zip(weights, found, strict=True)}
+    return calibrate_weights(apply, followed, [schemes[w.name] for w in weights], calls)  # type: ignore[misc]
 
 
 def _followed(weight: Weight, array: jax.Array) -> members.Weight:

@@ -16,7 +16,7 @@ from jquant.utils.errors import naming, suggest
 from jquant.utils.forks import check_not_forked
 from torch_bridge import conversion
 from torch_bridge.experts import stacks_of
-from torch_bridge.floats import Model
+from torch_bridge.floats import Model, keep_stored_floats
 from torch_bridge.holder import check_fit
 from torch_bridge.jax_arrays import to_jax, to_torch
 from torch_bridge.jax_models.flax_names import (
@@ -105,6 +105,10 @@ def from_flax(variables: Any, module: Model, *, rename: Rename = None) -> Model:
     leaves, _ = trees.flatten(trees.as_tree(variables))
     groups = _slots_for(leaves, module, rename)
     values = [_read(places, leaves) for places in _match(groups, leaves)]
+    floats = {g[0].key for g, v in zip(groups, values, strict=True) if type(v) is not QuantTensor}
+    if len(floats) < len(values):
+        keep_stored_floats(module, floats.__contains__)
+        groups = _slots_for(leaves, module, rename)
     for group, value in zip(groups, values, strict=True):
         _write(group, value)
     conversion.convert(module, {})

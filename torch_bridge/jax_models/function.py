@@ -60,12 +60,15 @@ def to_function(
             "function, call it in the `forward` of a module that holds its weights."
         )
     weights = weights_of(module)
-    params = {name: w if is_packed(w) else jnp.asarray(w) for name, w in to_jax(weights).items()}
+    params = {name: _parameter(name, weight) for name, weight in to_jax(weights).items()}
     example = _Call.of(example_args, example_kwargs)[0]
+    order = in_order_of((example_args, example_kwargs), example.structure.unflatten(example.leaves))
     defaults = {key: value for key, value in example_kwargs.items() if not _Call.of([value], {})[1]}
     parts = (_parts(weight) for weight in weights.values())
     twin = exporting.twin_of(module, [part for each in parts for part in each])
-    program_for = functools.lru_cache(_PROGRAMS_KEPT)(functools.partial(_program, twin, example))
+    program_for = functools.lru_cache(_PROGRAMS_KEPT)(
+        functools.partial(_program, twin, example, order)
+    )
     program_for(example)
     shapes = {name: _shape(weight) for name, weight in params.items()}
 
@@ -75,6 +78,18 @@ def to_function(
         return program_for(call).run(params, arrays)
 
     return fn, params
+
+
+def in_order_of(example: Any, value: Any) -> Any:
+    """JAX sorts the keys of dicts, but a module may count on the order they were written in."""
+    if type(value) is dict and isinstance(example, dict):
+        keys = (key for key in example | value if key in value)
+        return {key: in_order_of(example.get(key), value[key]) for key in keys}
+    if isinstance(value, tuple | list) and isinstance(example, tuple | list) and example:
+        # A list may be longer than the example's, whose last item then stands for the rest.
+        items = (in_order_of(example[min(i, len(example) - 1)], x) for i, x in enumerate(value))
+        return getattr(type(value), "_make", type(value))(items)
+    return value
 
 
 def weights_of(module: nn.Module) -> dict[str, Tensor]:
@@ -103,6 +118,8 @@ class _Call(NamedTuple):
         """The call, and its arrays."""
         pairs, structure = jax.tree.flatten_with_path((tuple(args), dict(kwargs)))
         given = [to_numpy(leaf) if isinstance(leaf, Tensor) else leaf for _, leaf in pairs]
+        for (path, _), leaf in zip(pairs, given, strict=True):
+            graph.check_fits(f"The argument {jax.tree_util.keystr(path[1:])}", leaf)
         leaves = tuple(_like(leaf) if _is_array(leaf) else leaf for leaf in given)
         call = cls(structure, tuple(path for path, _ in pairs), leaves, tuple(map(type, leaves)))
         return call, list(filter(_is_array, given))
@@ -141,10 +158,13 @@ class _Program(NamedTuple):
         return self.structure.unflatten(results[len(results) - self.structure.num_leaves :])
 
 
-def _program(twin: nn.Module, example: _Call, call: _Call) -> _Program:
+def _program(twin: nn.Module, example: _Call, order: Any, call: _Call) -> _Program:
+    def arguments(tensors: Sequence[Tensor]) -> Any:
+        return in_order_of(order, call.arguments(tensors))
+
     try:
         likes = list(call.likes.values())
-        exported, structure = exporting.export(twin, call.arguments, likes, call.sizes(example))
+        exported, structure = exporting.export(twin, arguments, likes, call.sizes(example))
     except GuardOnDataDependentSymNode as error:
         raise ValueError(
             f"The {type(twin).__name__}'s Python code reads the values of tensors, so it cannot be "
@@ -166,6 +186,7 @@ def _readers(twin: nn.Module, exported: ExportedProgram) -> list[Callable[[Param
 
     def reader(tensor: Any) -> Callable[[Params], Any]:
         if id(tensor) not in by_part:
+            graph.check_fits("A constant of the module", to_numpy(tensor))
             return lambda params: graph.typed(to_numpy(tensor), tensor)
         name, weight = by_part[id(tensor)]
         if not isinstance(weight, QuantTensor):
@@ -174,6 +195,11 @@ def _readers(twin: nn.Module, exported: ExportedProgram) -> list[Callable[[Param
 
     specs = exported.graph_signature.input_specs
     return [reader(tensors[spec.target]) for spec in specs if spec.target is not None]
+
+
+def _parameter(name: str, weight: Any) -> Any:
+    graph.check_fits(name, weight)
+    return weight if is_packed(weight) else jnp.asarray(weight)
 
 
 def _floats(name: str, weight: Any) -> Any:

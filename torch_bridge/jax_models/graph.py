@@ -73,12 +73,11 @@ def run(module: fx.GraphModule, inputs: Sequence[Any]) -> Sequence[Any]:
 def apply(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], like: Any) -> Any:
     """One of torch's operators, with its rules for types. `like` is what it gives in torch."""
     options = {name: value for name, value in kwargs.items() if name not in _PLACEMENT}
-    args = [_narrowed(arg) for arg in args]
     if options.pop("dtype", None) and isinstance(args[0], jax.Array):
-        args[0] = typed(args[0], like)
+        args = [typed(args[0], like), *args[1:]]
     if torch.Tag.pointwise in op.tags and like.dtype != torch.bool and not like.dtype.is_complex:
         args = [_operand(arg, like) for arg in args]
-    result = OPS[name_of(op)](*args, **options)
+    result = OPS[name_of(op)](*map(_narrowed, args), **options)
     return list(map(typed, result, like)) if isinstance(like, tuple | list) else typed(result, like)
 
 
@@ -87,6 +86,17 @@ def typed(value: Any, like: Any) -> Any:
     if value is None or not isinstance(like, torch.Tensor):
         return value
     return jnp.asarray(value).astype(jax.dtypes.canonicalize_dtype(numpy_dtype(like.dtype)))
+
+
+def check_fits(name: str, value: Any) -> None:
+    """JAX would narrow 64-bit integers with no word, and keep only their low bits."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
+        own = jax.dtypes.canonicalize_dtype(value.dtype)
+        if own != value.dtype and (lost := value[value.astype(own) != value]).size:
+            raise ValueError(
+                f"{name} holds {lost[0]}, which does not fit JAX's {own}. Keep 64 bits with "
+                'jax.config.update("jax_enable_x64", True).'
+            )
 
 
 def _require(claim: str, holds: Callable[[], bool]) -> None:
@@ -117,7 +127,8 @@ def _call(node: fx.Node, args: Any, kwargs: Any) -> Any:
     if _is_python(op):
         return _OF_SIZES.get(op, op)(*args, **kwargs)
     if op is torch.ops.aten.as_strided.default:
-        args = _storage(args[0], node.all_input_nodes[0].meta["val"]), *args[1:]
+        args = _over_storage(node.all_input_nodes[0].meta["val"], *args, **kwargs)
+        kwargs = {}
     return apply(op, args, kwargs, node.meta["val"])
 
 
@@ -125,25 +136,35 @@ def _operand(value: Any, like: torch.Tensor) -> Any:
     is_real = isinstance(value, jax.Array) and not jnp.iscomplexobj(value)
     if jax.export.is_symbolic_dim(value) or is_real:
         return widened(typed(value, like))
-    return value
+    return float(value) if type(value) is int and like.is_floating_point() else value
 
 
 def _narrowed(value: Any) -> Any:
-    """Models write int64's ends for "no limit"."""
-    wide, own = np.iinfo(np.int64), np.iinfo(jax.dtypes.canonicalize_dtype(np.int64))
-    ends = {wide.max: own.max, wide.min: own.min}
-    return ends.get(value, value) if type(value) is int else value
+    """Models write the ends of a 64-bit type for "no limit", and for what a mask hides."""
+    if type(value) not in (int, float):
+        return value
+    info: Any = np.iinfo if type(value) is int else np.finfo
+    wide, own = info(type(value)), info(jax.dtypes.canonicalize_dtype(type(value)))
+    return type(value)({wide.max: own.max, wide.min: own.min}.get(value, value))
 
 
-def _storage(x: jax.Array, like: torch.Tensor) -> jax.Array:
-    """The memory in which torch would hold the array."""
-    strides, offset = like.stride(), like.storage_offset()
-    if like.is_contiguous() and offset == 0:
-        return x
-    if not all(isinstance(n, int) for n in (*strides, offset)):
+def _over_storage(
+    like: torch.Tensor, x: jax.Array, size: Any, stride: Any, storage_offset: Any = None
+) -> tuple:
+    """The arguments of `as_strided`, with x as torch holds it in memory."""
+    view = like.shape, like.stride(), like.storage_offset()
+    offset = view[2] if storage_offset is None else storage_offset
+    if not all(isinstance(n, int) for n in (*view[0], *view[1], *size, *stride, offset)):
+        if like.is_contiguous() and view[2] == 0:
+            return x, size, stride, offset
         raise ValueError("its input is a view of a symbolic shape. Export for fixed shapes.")
-    size = 1 + offset + sum((n - 1) * step for n, step in zip(x.shape, strides, strict=True))
-    return jnp.zeros(size, x.dtype).at[strided_positions(x.shape, strides, offset)].set(x)
+    with jax.ensure_compile_time_eval():
+        held, read = np.asarray(strided_positions(*view)), strided_positions(size, stride, offset)
+    if not np.isin(read, held).all():
+        raise ValueError("it reads memory outside of its input. Give it the whole tensor.")
+    if not (like.is_contiguous() and view[2] == 0):
+        x = jnp.zeros(held.max(initial=0) + 1, x.dtype).at[strided_positions(*view)].set(x)
+    return x, size, stride, offset
 
 
 def _needed_by(last: fx.Node) -> Iterator[fx.Node]:

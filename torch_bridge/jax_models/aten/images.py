@@ -119,12 +119,14 @@ def _resized(x: Array, size: Sizes | None, factors: Any, resize: Callable[..., A
         else:
             factor = int(factors[at]) if factors[at].is_integer() else factors[at]
             length = x.shape[axis] * factor
-            x = resize(x, axis, int(length) if isinstance(length, float) else length, 1 / factor)
+            length = int(length) if isinstance(length, float) else length
+            x = x if length == x.shape[axis] else resize(x, axis, length, 1 / factor)
     return x
 
 
 def _nearest(x: Array, size: Sizes | None, factors: Any) -> Array:
     def resize(x: Array, axis: int, length: Any, step: Any) -> Array:
+        step = 0.5 if length == 2 * x.shape[axis] else step  # Whatever factor led to it.
         return x.take((jnp.arange(length) * step).astype(int), axis, mode="clip")
 
     return _resized(x, size, factors, resize)

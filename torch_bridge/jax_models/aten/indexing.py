@@ -45,6 +45,12 @@ def _places(dim: int, index: Array) -> tuple[Array, ...]:
     return tuple(places)
 
 
+def _gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array:
+    """torch takes a tensor of no axes for a vector of one."""
+    places = _places(dim, jnp.atleast_1d(index))
+    return jnp.atleast_1d(x).at[places].get(mode="fill").reshape(index.shape)
+
+
 def _scatter(
     x: Array, dim: int, index: Array, source: Any, reduce: str = "set", include_self: bool = True
 ) -> Array:
@@ -85,7 +91,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "_embedding_bag _embedding_bag_forward_only": _embedding_bag,
     "index_select": lambda x, dim, index: jnp.take(x, index.ravel(), dim),
     "index.Tensor": lambda x, indices: x.at[_key(indices)].get(mode="fill"),
-    "gather": lambda x, dim, index, sparse_grad=False: x.at[_places(dim, index)].get(mode="fill"),
+    "gather": _gather,
     "index_put": _index_put,
     "masked_scatter": _masked_scatter,
     "scatter.src scatter.value scatter_reduce.two": _scatter,

@@ -71,6 +71,7 @@ OPS: dict[str, Callable[..., Any]] = {
     **{f"{name}.Tensor {name}.Scalar": function for name, function in _OVERLOADED.items()},
     "div.Tensor_mode div.Scalar_mode": _divide,
     "pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar": _power,
+    "round.decimals": jnp.round,
     "neg": jnp.negative,
     "sign": lambda x: (x > 0).astype(int) - (x < 0),
     "rsqrt": lax.rsqrt,

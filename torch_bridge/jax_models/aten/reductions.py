@@ -19,6 +19,14 @@ def widened(x: Array) -> Array:
     return x.astype(jnp.float32) if x.dtype in (jnp.bfloat16, jnp.float16) else x
 
 
+def _running(function: Callable[..., Array]) -> Callable[..., Array]:
+    def accumulate(x: Array, dim: int) -> Array:
+        wide = widened(x) if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(int)
+        return function(wide, dim) if x.ndim else wide
+
+    return accumulate
+
+
 def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
     def reduce(x: Array, dim: Any = None, keepdim: bool = False, **options: Any) -> Array:
         axis = dim if x.ndim and dim != [] else None
@@ -134,8 +142,8 @@ OPS: dict[str, Callable[..., Any]] = {
         _reduction(jnp.mean)(x, dim, keepdim),
     ),
     "linalg_vector_norm": _vector_norm,
-    "cumsum": lambda x, dim: jnp.cumsum(widened(x), dim),
-    "cumprod": lambda x, dim: jnp.cumprod(widened(x), dim),
+    "cumsum": _running(jnp.cumsum),
+    "cumprod": _running(jnp.cumprod),
     "sort sort.stable": _sort,
     "topk": _topk,
     "histc": _histc,

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from torch_bridge.arrays import numpy_dtype
+
 # torch ends a slice that has no end at int64's largest value, which `graph` narrows.
 _NO_END = 2**31 - 1
 
@@ -56,6 +58,19 @@ def _as_strided(x: Array, size: Sequence[Any], stride: Sequence[Any], offset: An
     return x.ravel()[strided_positions(size, stride, offset or 0)]
 
 
+def _unfold(x: Array, dim: int, size: int, step: int) -> Array:
+    dim, count = dim % x.ndim, (x.shape[dim] - size) // step + 1
+    return jnp.moveaxis(x.take(strided_positions([count, size], [step, 1], 0), dim), dim + 1, -1)
+
+
+def _reinterpreted(x: Array, dtype: Any) -> Array:
+    """The bits of 64-bit types are gone once JAX has narrowed them."""
+    own = numpy_dtype(dtype)
+    if jax.dtypes.canonicalize_dtype(own) != own:
+        raise ValueError(f"JAX has no {own} unless jax_enable_x64 is set.")
+    return x.view(own)
+
+
 def _arange(start: Any, end: Any, step: Any = 1) -> Array:
     if any(isinstance(each, jax.Array) for each in (start, end, step)):
         raise ValueError("the length of its range depends on the data. Take it from a shape.")
@@ -66,6 +81,8 @@ OPS: dict[str, Callable[..., Any]] = {
     "alias clone _to_copy": lambda x: x,
     "copy": lambda x, source, non_blocking=False: jnp.broadcast_to(source, x.shape),
     "view": jnp.reshape,
+    "view.dtype": _reinterpreted,
+    "unfold": _unfold,
     "permute": jnp.transpose,
     "expand": _expand,
     "unsqueeze": jnp.expand_dims,
