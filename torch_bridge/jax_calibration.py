@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from jquant.calibration.observers import fit_inputs, listed_batches
+from jquant.calibration.observers import EMPTY_BATCHES, fit_inputs, listed_batches
 from jquant.formats.activations import CacheRounding, unobserved
 from jquant.formats.scheme import Scheme, needs_data
 from jquant.quantizer.inputs import Inputs
@@ -39,7 +39,7 @@ def convert_calibrated(
     try:
         fitted = fit_weights(model, schemes, batches)
     except UntraceableError as error:
-        if not (layers or unmeasured):
+        if str(error) == EMPTY_BATCHES or not (layers or unmeasured):
             raise ValueError(f"calibrate= cannot fit this module's weights. {error}") from error
         warnings.warn(f"calibrate= fits activations, but not weights. {error}", stacklevel=3)
         inputs = _observe_inputs(model, layers, batches)

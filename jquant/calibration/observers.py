@@ -14,6 +14,9 @@ from jquant.quantizer.inputs import Inputs
 _LEAST_DIVISOR = 1e-5
 
 
+EMPTY_BATCHES = "The calibration batches are empty. Give some of the model's real inputs."
+
+
 def listed_batches(batches: Any) -> list[Any]:
     """What either framework's `calibrate=` was given, checked."""
     lone = hasattr(batches, "shape") or isinstance(batches, str | Mapping)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jquant.array import QuantArray, is_packed
 from jquant.calibration.fitting import calibrate
-from jquant.calibration.observers import listed_batches
+from jquant.calibration.observers import EMPTY_BATCHES, listed_batches
 from jquant.config.config import ConfigLike, as_config
 from jquant.formats.scheme import Scheme
 from jquant.quantizer.tree import Packer, Site, schemes_of
@@ -108,7 +108,7 @@ def _flatten(batch: tuple) -> tuple[list, Any]:
 def _check_shapes(batches: Sequence[tuple]) -> None:
     first, *others = (jax.eval_shape(lambda arrays: arrays, batch) for batch in batches)
     if not any(array.size for array in jax.tree.leaves(first)):
-        raise ValueError("The calibration batches are empty. Give some of the model's real inputs.")
+        raise ValueError(EMPTY_BATCHES)
     for index, other in enumerate(others, 1):
         if jax.tree.flatten(other) != jax.tree.flatten(first):  # An NNX object equals only itself.
             raise ValueError(

@@ -111,7 +111,7 @@ def test_inside_the_callers_shard_map():
 
 def test_annotations_follow_a_kernel_that_is_reshaped():
     init = nn.with_partitioning(nn.initializers.normal(), (None, None, "model"))
-    layer, x = nn.DenseGeneral(64, axis=(1, 2), kernel_init=init), normal(4, 2, 32)
+    layer, x = nn.DenseGeneral(64, axis=(1, 2)), normal(4, 2, 32)
     floats = {"params": {"kernel": init(jax.random.key(0), (2, 32, 64)), "bias": jnp.zeros(64)}}
     fn, packed = jquant.quantize_function(layer.apply, floats, SCHEME, x)
     sharded = jquant.shard(packed, devices := mesh(AUTO, model=4))
