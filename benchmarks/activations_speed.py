@@ -60,7 +60,7 @@ def products(side: int = 2048) -> None:
 
 def attention(slots: int, heads: int, kv_heads: int, depth: int) -> None:
     """One token's step through several layers, which includes rounding and storing it."""
-    mask = Mask(jnp.ones((1, 1, slots), bool), jnp.int32(slots - 1))
+    mask = Mask(jnp.ones((1, 1, slots), bool), jnp.full((1, 1), slots - 1))
     settings = Settings(np.dtype(np.float32), "fast", "auto")
     query, new, old = (
         normal(1, 1, heads, depth),

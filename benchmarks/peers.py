@@ -2,7 +2,9 @@
 
 import ctypes
 import itertools
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import llama_cpp
 import numpy as np
@@ -49,6 +51,35 @@ class LlamaCpp:
             return batch * STEPS
 
         return run
+
+    def server(self, rows: int, length: int, flash: bool) -> Callable[[Any], None]:
+        """Continuous batching as in llama-server: new prompts join the other rows' next step."""
+        context = self._context(rows, length, flash)
+
+        def serve(requests: list[tuple[list[int], int]]) -> None:
+            # Each row's ids that are not read yet, their first position, and its tokens to go.
+            serving: dict[int, tuple[list[int], int, int]] = {}
+            waiting = sorted(requests, key=lambda request: request[1])
+            while waiting or serving:
+                for row in (row for row in range(rows) if row not in serving and waiting):
+                    llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(context), row, -1, -1)
+                    prompt, count = waiting.pop()  # The longest answer first, as in ours.
+                    serving[row] = prompt, 0, count
+                now = sorted(serving.items())
+                entries = [
+                    (token, start + at, row, at == len(ids) - 1)
+                    for row, (ids, start, _) in now
+                    for at, token in enumerate(ids)
+                ]
+                serving = {
+                    row: ([token], start + len(ids), count - 1)
+                    for (row, (ids, start, count)), token in zip(
+                        now, self._step(context, entries), strict=True
+                    )
+                    if count > 1
+                }
+
+        return serve
 
     def _context(self, batch: int, length: int, flash: bool) -> int:
         options = llama_cpp.llama_context_default_params()

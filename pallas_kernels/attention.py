@@ -52,7 +52,8 @@ def attend(
         new: [batch, heads + 2 kv heads, depth]; the token's scaled queries, keys and values.
         keys: [batch, kv heads, slots, depth], and so are `values`. The depth is 64 or 128, and
             there are at least 16 slots.
-        allowed: [batch, slots]; what the token attends to, which is nothing after its own slot.
+        allowed: [batch, slots]; what the token attends to. Nothing before or after that is read.
+        slot: int32 [batch]. A token whose slot is past the end is not kept.
     """
     batch, kv_heads, slots, depth = keys.shape
     grid, rows = (batch, new.shape[1] - 2 * kv_heads), _WARPGROUPS * _rows(depth, _RUN)
@@ -62,30 +63,34 @@ def attend(
     # Heads that share their keys all write them, with the same bytes, which counts as a race.
     run = launch(attention, grid, _WARPGROUPS, out, [shares, barriers], card, grid[1] > kv_heads)
     cache = jax.new_ref(keys), jax.new_ref(values)
-    mixed = run(new, allowed.astype(jnp.float32), jnp.minimum(slot, slots - 1)[None], *cache)
+    numbers = jnp.arange(slots, dtype=jnp.int32)
+    ends = jnp.where(allowed, numbers, slots).min(1), jnp.where(allowed, numbers + 1, 0).max(1)
+    mixed = run(new, allowed.astype(jnp.float32), jnp.stack([slot, *ends], 1), *cache)
     return mixed, jax.freeze(cache[0]), jax.freeze(cache[1])
 
 
 def attention(
     new: Ref, allowed: Ref, own: Ref, keys: Ref, values: Ref, out: Ref, shares: Any, barriers: Ref
 ) -> None:
+    """`own` is [batch, 3]: the token's slot, the first that it sees, and the one after the last."""
     (sequence, head), group = block_index(out.shape[:2]), warpgroup_index()
     heads, kv_heads, depth = out.shape[1], keys.shape[1], keys.shape[3]
-    shared, slot = lax.div(head, jnp.int32(heads // kv_heads)), own[0]
+    shared = lax.div(head, jnp.int32(heads // kv_heads))
+    slot, begin, end = (own[sequence, at] for at in range(3))
     query, key, value = (
         load(new.at[sequence, row], _layout(depth, _RUN).reduce(0))
         for row in (head, heads + shared, heads + kv_heads + shared)
     )
     keys, values = keys.at[sequence, shared], values.at[sequence, shared]
 
-    @pl.when(group == 0)
+    @pl.when((group == 0) & (slot < keys.shape[0]))
     def _() -> None:
         store(keys.at[slot], key)
         store(values.at[slot], value)
 
     plgpu.barrier_arrive(barriers.at[0])
     plgpu.barrier_wait(barriers.at[0])
-    softmax = _share(query, keys, values, allowed.at[sequence], slot)
+    softmax = _share(query, keys, values, allowed.at[sequence], begin, end)
     for share, field in zip(shares, softmax, strict=True):
         store(share.at[pl.ds(group * len(field), len(field))], field)
     plgpu.barrier_arrive(barriers.at[1])
@@ -96,8 +101,8 @@ def attention(
         store(out.at[sequence, head], _result(shares))
 
 
-def _share(query: jax.Array, keys: Ref, values: Ref, allowed: Ref, last: jax.Array) -> Softmax:
-    """Over this warpgroup's turns at the slots, as far as `last`."""
+def _share(query: jax.Array, keys: Ref, values: Ref, allowed: Ref, begin: Any, end: Any) -> Softmax:
+    """Over this warpgroup's turns at the slots from `begin` to `end`."""
     (slots, depth), group = keys.shape, warpgroup_index()
     tile, rows = _layout(depth, _RUN), _rows(depth, _RUN)
     queries = _spread(query, 1, (rows, depth), tile)
@@ -121,8 +126,9 @@ def _share(query: jax.Array, keys: Ref, values: Ref, allowed: Ref, last: jax.Arr
         return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
 
     top, total = (full((rows,), value, tile.reduce(1)) for value in (_LOWEST, 0))
-    steps = lax.div(last, jnp.int32(_TILES * _WARPGROUPS * rows)) + 1
-    return lax.fori_loop(0, steps, advance, Softmax(top, total, full((rows, depth), 0, tile)))
+    stride = jnp.int32(_TILES * _WARPGROUPS * rows)
+    steps = lax.div(begin, stride), lax.div(end + stride - 1, stride)
+    return lax.fori_loop(*steps, advance, Softmax(top, total, full((rows, depth), 0, tile)))
 
 
 def _result(shares: Softmax) -> jax.Array:
@@ -135,7 +141,8 @@ def _result(shares: Softmax) -> jax.Array:
 
 def _rescaled(softmax: Softmax, top: jax.Array, tile: Any) -> Softmax:
     weights = jnp.exp(softmax.top - top)
-    mixed = _spread(weights, 0, softmax.mixed.shape, tile) * softmax.mixed
+    spread = _spread(weights, 0, softmax.mixed.shape, tile)
+    mixed = jnp.where(spread > 0, spread * softmax.mixed, 0)  # A free slot may hold a NaN.
     return Softmax(top, weights * softmax.total, mixed)
 
 

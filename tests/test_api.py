@@ -9,7 +9,9 @@ from pathlib import Path
 import click
 
 from jquant.cli import commands
+from jquant.models.generation.chat import Chat
 from jquant.models.language_model import LanguageModel
+from jquant.models.network.cache import Cache
 
 SNAPSHOT = Path(__file__).with_name("api.txt")
 PACKAGES = [
@@ -85,6 +87,8 @@ def surface():
     for name in PACKAGES:
         yield from describe(name, importlib.import_module(name))
     yield from members("lm", LanguageModel)
+    yield from members("chat", Chat)
+    yield from (line for line in members("cache", Cache) if not line.startswith("cache.empty"))
     for _, command in sorted(commands.commands.items()):
         yield from flags(command)
 

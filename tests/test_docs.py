@@ -13,6 +13,8 @@ from jquant.cli import commands
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# test_chat.py runs the speculative one, on tiny models.
+EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if path.name != "speculative.py"]
 
 
 def blocks(page, language):
@@ -32,9 +34,7 @@ def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {"__name__": "__main__"})
 
 
-@pytest.mark.parametrize(
-    "example", [case(p, p.read_text()) for p in sorted(ROOT.glob("examples/*.py"))]
-)
+@pytest.mark.parametrize("example", [case(path, path.read_text()) for path in EXAMPLES])
 def test_an_example_runs(example, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     quick = ["--quick"] if '"--quick"' in example.read_text() else []

@@ -28,6 +28,12 @@ class Rope:
     dynamic_factor: float = 1.0
     reach: int = 0
 
+    def turns_alike(self, length: int, other: int) -> bool:
+        """Whether sequences of these lengths rotate a position by the same angles."""
+        if self.threshold is None or max(length, other) <= self.threshold:
+            return True
+        return self.long_frequencies is not None and min(length, other) > self.threshold
+
 
 def read_rope(config: Options, depth: int, context: int) -> Rope:
     fields = config.get("rope_scaling") or config.get("rope_parameters", {})

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jquant.bench.timing import Contender
-from jquant.models.generation.loop import LONGEST_RUN
+from jquant.models.generation.steps import LONGEST_RUN
 from jquant.models.language_model import LanguageModel
 
 # The steps that one turn decodes. The context grows by this much a round.
@@ -26,6 +26,7 @@ def prefill(lm: LanguageModel, batch: int, length: int) -> Contender:
 
 def decode(lm: LanguageModel, batch: int, context: int, rounds: int) -> Contender:
     """Greedy decoding, as `generate_ids` does it."""
-    runs = lm._runs(prompts(batch, context), 1 + (1 + rounds) * STEPS, ())
+    requests = lm._requests(prompts(batch, context), 1 + (1 + rounds) * STEPS)
+    runs = iter(lm._batch(requests, (), {}))
     next(runs)
-    return lambda: next(runs).size
+    return lambda: sum(map(len, next(runs).values()))

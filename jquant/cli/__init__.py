@@ -11,6 +11,7 @@ import click
 
 from jquant.cli import compile_cache
 from jquant.cli.bench import bench
+from jquant.cli.chat import chat
 from jquant.cli.convert import convert
 from jquant.cli.eval import evaluate
 from jquant.cli.generate import generate
@@ -20,7 +21,7 @@ from jquant.utils.errors import printable
 
 
 @click.group(
-    commands=[generate, quantize, inspect, evaluate, convert, bench],
+    commands=[generate, chat, quantize, inspect, evaluate, convert, bench],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="jquant")

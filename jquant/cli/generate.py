@@ -1,14 +1,86 @@
 """`jquant generate`."""
 
+import functools
 import json
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from jquant.cli.common import QUANT_HELP, json_option, load
 from jquant.utils.errors import printable
+
+if TYPE_CHECKING:
+    from jquant.models.language_model import LanguageModel
+
+
+def _together(*options: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda command: functools.reduce(lambda f, option: option(f), reversed(options), command)
+
+
+sampling_options = _together(
+    click.option("--temperature", type=float, help="Sample, where the default is greedy."),
+    click.option(
+        "--top-k", type=int, help="With --temperature, keep this many of the likeliest tokens."
+    ),
+    click.option(
+        "--top-p",
+        type=float,
+        help="With --temperature, keep the fewest tokens whose chances add up to this.",
+    ),
+    click.option(
+        "--min-p",
+        type=float,
+        help="With --temperature, keep the tokens with this share of the likeliest one's chance.",
+    ),
+    click.option(
+        "--repetition-penalty", type=float, help="Above 1, makes tokens less likely to come again."
+    ),
+    click.option("--seed", type=int, help="Make sampling repeatable. By default each run differs."),
+    click.option(
+        "--stop",
+        metavar="TEXT",
+        multiple=True,
+        help="End an answer before this. It may be repeated.",
+    ),
+)
+model_options = _together(
+    click.option(
+        "--precision",
+        type=click.Choice(["fast", "exact"]),
+        default="fast",
+        show_default=True,
+        help="'fast' lets the kernels round the activations; 'exact' does not.",
+    ),
+    click.option(
+        "--dtype",
+        type=click.Choice(["float32", "bfloat16", "float16"]),
+        help="The type of the activations. By default float32 on a CPU, and bfloat16 elsewhere.",
+    ),
+    click.option(
+        "--activations", is_flag=True, help="Round activations as an imported checkpoint asks."
+    ),
+    click.option(
+        "--memory-budget",
+        metavar="SIZE",
+        help="Keep this much of the weights, such as 2GB, in memory.",
+    ),
+    click.option("--offload", metavar="PLACE", help="Where the rest stay: host, disk or a folder."),
+)
+
+
+def load_with(
+    model: str, quant: str | None, options: dict[str, Any]
+) -> tuple["LanguageModel", dict[str, Any]]:
+    """The model, by `model_options`; and `sampling_options`, which are checked before it loads."""
+    from jquant.models.generation.answers import checked_stops
+    from jquant.models.generation.sampling import Sampler, make_sampler
+
+    sampling = {name: options.pop(name) for name in Sampler._fields}
+    make_sampler(**sampling)
+    sampling["stop"] = checked_stops(options.pop("stop"))
+    return load(model, quant, **options), sampling
 
 
 @click.command()
@@ -23,36 +95,9 @@ from jquant.utils.errors import printable
     show_default=True,
     help="The most tokens to write. The default shrinks to fit the context.",
 )
-@click.option("--temperature", type=float, help="Sample, where the default is greedy.")
-@click.option(
-    "--top-k", type=int, help="With --temperature, keep this many of the likeliest tokens."
-)
-@click.option(
-    "--top-p",
-    type=float,
-    help="With --temperature, keep the fewest tokens whose chances add up to this.",
-)
-@click.option("--seed", type=int, help="Make sampling repeatable. By default each run differs.")
+@sampling_options
 @click.option("--chat/--no-chat", default=None, help="By default, chat if there is a template.")
-@click.option(
-    "--precision",
-    type=click.Choice(["fast", "exact"]),
-    default="fast",
-    show_default=True,
-    help="'fast' lets the kernels round the activations; 'exact' does not.",
-)
-@click.option(
-    "--dtype",
-    type=click.Choice(["float32", "bfloat16", "float16"]),
-    help="The type of the activations. By default float32 on a CPU, and bfloat16 elsewhere.",
-)
-@click.option(
-    "--activations", is_flag=True, help="Round activations as an imported checkpoint asks."
-)
-@click.option(
-    "--memory-budget", metavar="SIZE", help="Keep this much of the weights, such as 2GB, in memory."
-)
-@click.option("--offload", metavar="PLACE", help="Where the rest stay: host, disk or a folder.")
+@model_options
 @json_option
 @click.pass_context
 def generate(
@@ -62,29 +107,25 @@ def generate(
     quant: str | None,
     max_new_tokens: int,
     chat: bool | None,
-    precision: str,
-    dtype: str | None,
-    activations: bool,
-    memory_budget: str | None,
-    offload: str | None,
     as_json: bool,
-    **sampling: Any,
+    **options: Any,
 ) -> None:
     """Stream an answer from MODEL, a Hugging Face name or a folder."""
     from jquant.array.trees import offloaded_bytes
-    from jquant.models.generation.sampling import make_sampler
+    from jquant.models.generation.answers import pieces_of
+    from jquant.models.generation.batching import STREAM_RUN
     from jquant.params.report import rows
 
-    make_sampler(**sampling)  # A bad setting should not wait for the model.
-    placement = dict(memory_budget=memory_budget, offload=offload)
-    lm = load(model, quant, dtype=dtype, precision=precision, activations=activations, **placement)
+    lm, sampling = load_with(model, quant, options)
     ids, continued = lm._encode(prompt, chat)
     if context.get_parameter_source("max_new_tokens") is click.core.ParameterSource.DEFAULT:
         max_new_tokens = max(min(max_new_tokens, lm._model.context - len(ids)), 1)
 
+    (request,) = lm._requests([ids], max_new_tokens)
+    answer = lm._answer(request, continued, sampling.pop("stop"))
+    batch = lm._batch([request], lm.stop_ids, sampling, run=STREAM_RUN)
     times, text = [time.perf_counter()], ""
-    tokens = _timed(lm._stream_ids(ids, max_new_tokens, **sampling), times)
-    for piece in lm._decode(tokens, continued):
+    for _, piece in pieces_of(_timed(batch, times), [answer]):
         text += piece
         if not as_json:
             click.echo(printable(piece, keep="\n\t"), nl=False)
@@ -98,14 +139,15 @@ def generate(
         click.echo(_describe(figures), err=True)
 
 
-def _timed(tokens: Iterator[int], times: list[float]) -> Iterator[int]:
-    for token in tokens:
-        times.append(time.perf_counter())
-        yield token
+def _timed(runs: Iterable[dict[int, Any]], times: list[float]) -> Iterator[dict[int, Any]]:
+    """Notes when each token came."""
+    for run in runs:
+        times += [time.perf_counter()] * len(run[0])
+        yield run
 
 
 def _figures(times: list[float], prompt_tokens: int, weight_bytes: int) -> dict[str, Any]:
-    from jquant.models.generation.loop import STREAM_RUN
+    from jquant.models.generation.batching import STREAM_RUN
     from jquant.utils.system import peak_memory
 
     # The first token and the first run after it wait for the compiler.

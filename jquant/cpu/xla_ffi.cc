@@ -1,4 +1,5 @@
 // The core's entry points as XLA custom calls. jquant/array/ops/cpu.py makes the calls.
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -83,6 +84,25 @@ ffi::Error attend(ffi::BufferR4<ffi::F32> queries, ffi::AnyBuffer keys, ffi::Any
   return status(jq_attend(&attention));
 }
 
+// Copies each token's features [batch, heads, tokens, depth] to its slot in the cache, in place.
+ffi::Error write_slots(ffi::BufferR4<ffi::BF16> old, ffi::BufferR4<ffi::BF16> tokens,
+                       ffi::BufferR2<ffi::S32> slots, ffi::ResultBufferR4<ffi::BF16> cache) {
+  const auto from = tokens.dimensions(), to = cache->dimensions(), each = slots.dimensions();
+  if (old.typed_data() != cache->typed_data() || from[0] != to[0] || from[1] != to[1] ||
+      from[3] != to[3] || each[0] != from[0] || each[1] != from[2]) {
+    return status("the tokens do not fit the cache");
+  }
+  for (int64_t head = 0; head < from[0] * from[1]; ++head) {
+    for (int64_t token = 0; token < from[2]; ++token) {
+      const int64_t slot = slots.typed_data()[head / from[1] * from[2] + token];
+      if (slot < 0 || slot >= to[2]) continue;
+      std::copy_n(tokens.typed_data() + (head * from[2] + token) * from[3], from[3],
+                  cache->typed_data() + (head * to[2] + slot) * to[3]);
+    }
+  }
+  return ffi::Error::Success();
+}
+
 }  // namespace
 
 #pragma GCC visibility push(default)
@@ -115,5 +135,12 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jq_xla_attend, attend,
                                   .Arg<ffi::Buffer<ffi::F32>>()
                                   .Ret<ffi::BufferR4<ffi::F32>>()
                                   .Attr<int64_t>("dtype"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jq_xla_write_slots, write_slots,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::BufferR4<ffi::BF16>>()
+                                  .Arg<ffi::BufferR4<ffi::BF16>>()
+                                  .Arg<ffi::BufferR2<ffi::S32>>()
+                                  .Ret<ffi::BufferR4<ffi::BF16>>());
 
 #pragma GCC visibility pop

@@ -1,14 +1,12 @@
 """What `load_model` returns."""
 
 import functools
-import itertools
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -17,22 +15,23 @@ from jquant.array import has_packed
 from jquant.checkpoint.reader import CONFIG
 from jquant.checkpoint.writer import QUANTIZATION_CONFIG, write_checkpoint
 from jquant.formats.activations import CacheRounding
-from jquant.models.generation import loop
+from jquant.models import step
+from jquant.models.generation.answers import Answer, Stop, checked_stops, pieces_of
+from jquant.models.generation.batching import STREAM_RUN, Batch
+from jquant.models.generation.chat import Chat
+from jquant.models.generation.requests import Request, listed_ids, requests_of
 from jquant.models.generation.sampling import checked_integer, make_sampler
-from jquant.models.generation.tokenizer import Prompt, Tokenizer
+from jquant.models.generation.steps import LONGEST_RUN, NONE
+from jquant.models.generation.tokenizer import Arguments, Prompt, Tokenizer
 from jquant.models.network.cache import Cache
 from jquant.models.network.decoder import Decoder
 from jquant.models.weights import state_dict
 from jquant.params import hosts
-from jquant.utils.forks import check_not_forked
 from jquant.utils.textfiles import parse_json
 
 
 class LanguageModel:
     """A causal language model in Flax, with its parameters and its tokenizer.
-
-    The `generate` methods decode greedily, unless they are given a `temperature`. With one, they
-    also take `top_k`, `top_p` and a `seed`.
 
     Attributes:
         params: The parameters, nested by transformers' names. A tied head has none of its own.
@@ -56,45 +55,35 @@ class LanguageModel:
         ids: ArrayLike,
         cache: Cache | None = None,
         mask: ArrayLike | None = None,
+        *,
+        output: str = "logits",
     ) -> tuple[jax.Array, Cache | None]:
         """Runs the model as a pure function, for your own `jit`, `scan` or `grad`.
 
         Args:
             params: `self.params`, or a tree like it.
             ids: Integers [batch, length].
-            cache: From `init_cache` or an earlier call. Overfilling it gives NaN under `jit`.
+            cache: From `init_cache` or an earlier call. Under `jit`, a row that it or the
+                context cannot hold gives NaN, and spoils no other row.
             mask: Shaped as `ids`; false or zero at padding, which may be on either side.
+            output: `"logits"`, as float32 [batch, length, vocabulary]; `"last"`, those of each
+                row's last token alone, as [batch, 1, vocabulary]; or `"hidden"`, the final states
+                [batch, length, width], after the last norm. To `jit` it is a static argument.
 
         Returns:
-            Float32 logits [batch, length, vocabulary], and the cache with `ids` added, or None if
-            none was given.
+            That output, and the cache with each row's `ids` added, or None if none was given.
         """
-        check_not_forked()
-        _check_arguments(ids, mask, cache)
-        real = jnp.ones(np.shape(ids), bool) if mask is None else jnp.asarray(mask, bool)
-        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((ids, mask)))
-        if not traced and real.shape == np.shape(ids):
-            ids = self._checked_ids(np.where(True if mask is None else mask, ids, 0))
-        ids = jnp.asarray(ids)
-        if ids.ndim != 2 or ids.size == 0 or real.shape != ids.shape:
-            raise ValueError(
-                f"ids must be [batch, length] and not empty, and a mask must match; got "
-                f"{ids.shape} and {real.shape}."
-            )
-        self._check_length(ids.shape[1])
-        if cache is not None:
-            _check_room(cache, ids.shape)
-        return _apply(self._decoder, params, ids, real, cache)
+        return step.apply(self._decoder, params, ids, cache, mask, output)
 
     def init_cache(self, batch: int, length: int) -> Cache:
         """Makes a cache of keys and values, for `apply`.
 
         Args:
             batch: The number of sequences.
-            length: The most tokens that each will hold, padding included.
+            length: The most tokens that each will hold. Padding takes no room.
 
         Returns:
-            An empty cache, which is a pytree.
+            An empty cache: a pytree with `lengths`, and the methods `truncate`, `take` and `put`.
         """
         batch, length = checked_integer("batch", batch), checked_integer("length", length)
         if batch < 1 or length < 1:
@@ -113,43 +102,93 @@ class LanguageModel:
         """
         return hosts.block_if_multihost(lambda: self.apply(self.params, ids, mask=mask)[0])
 
+    def encode(
+        self, prompt: Prompt, *, chat: bool | None = None, template: Arguments = None
+    ) -> list[int]:
+        """Tokenizes a prompt as `generate` does.
+
+        Args:
+            prompt: A string, or a list of messages with a `role` and a `content`.
+            chat, template: As in `generate`.
+
+        Returns:
+            Its ids. There may be more than the context holds.
+        """
+        return self._tokenizer.encode(prompt, chat, None, template)
+
+    def decode(self, ids: ArrayLike | Sequence[int]) -> str:
+        """Turns token ids into text.
+
+        Args:
+            ids: One sequence, as a list or an array.
+
+        Returns:
+            Its text, in which special tokens print nothing.
+        """
+        return "".join(self._tokenizer.decode(listed_ids("ids", ids, self._model.vocabulary)))
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The ids that end an answer, by the tokenizer, the config and the generation config."""
+        return list(self._stop_ids)
+
     def generate_ids(
-        self, ids: Any, max_new_tokens: int = 64, stop_ids: Sequence[int] = (), **sampling: Any
+        self,
+        ids: Any,
+        max_new_tokens: int | Sequence[int] = 64,
+        stop_ids: Sequence[int] = (),
+        *,
+        max_batch: int | None = None,
+        **sampling: Any,
     ) -> np.ndarray:
         """Continues prompts that are token ids. It needs no tokenizer.
 
         Args:
             ids: A batch of prompts, which may differ in length, such as `[[1, 2, 3], [4]]`.
-            max_new_tokens: The most to add. With the longest prompt, they must fit the context.
-            stop_ids: A sequence that reaches one of these repeats it until all have stopped.
-            **sampling: `temperature`, `top_k`, `top_p` and `seed`, as in `generate`.
+            max_new_tokens, max_batch, **sampling: As in `generate`.
+            stop_ids: Each ends a sequence.
 
         Returns:
-            The new ids only, as a NumPy array [batch, new].
+            The new ids only, as a NumPy array [batch, new]. A sequence that stops before the
+            longest repeats its stop id. One that reaches a number of its own is padded with -1.
         """
-        ids = list(ids) if isinstance(ids, Iterator) else ids
-        runs = list(self._runs(ids, max_new_tokens, stop_ids, **sampling))
-        return np.concatenate([np.zeros((len(ids), 0), np.int32), *runs], axis=1)
+        requests = self._requests(ids, max_new_tokens)
+        stops = listed_ids("stop_ids", stop_ids, self._model.vocabulary)
+        list(self._batch(requests, stops, sampling, max_batch))
+        rows, width = [r.answer for r in requests], max(len(r.answer) for r in requests)
+        pads = (row[-1] if row and row[-1] in stops else NONE for row in rows)
+        padded = [row + [pad] * (width - len(row)) for row, pad in zip(rows, pads, strict=True)]
+        return np.array(padded, np.int32)
 
     def generate(
         self,
         prompt: Prompt | Sequence[Prompt],
-        max_new_tokens: int = 64,
+        max_new_tokens: int | Sequence[int] = 64,
         *,
         chat: bool | None = None,
+        template: Arguments = None,
+        stop: Stop = None,
+        max_batch: int | None = None,
         **sampling: Any,
     ) -> Any:
-        """Answers a prompt, or a list of them as one batch.
+        """Answers a prompt, or a list of them.
 
         Args:
             prompt: A string, a list of messages with a `role` and a `content`, or a list of such
                 prompts.
-            max_new_tokens: The most to add. With the longest prompt, they must fit the context.
+            max_new_tokens: The most to add: one number, or one for each prompt. With its prompt,
+                each must fit the context.
             chat: Whether a string goes through the chat template, or is continued as it is. By
                 default it does if the model has one.
+            template: Arguments for the chat template, such as `tools` and `enable_thinking`.
+            stop: A string, or a list of them. An answer ends before the first that it would hold.
+            max_batch: The most prompts to answer at once; by default all. As soon as one ends,
+                another takes its place.
             **sampling: Decoding is greedy unless `temperature` is above 0. Then `top_k` keeps that
-                many of the likeliest tokens, `top_p` keeps the fewest whose chances add up to it,
-                and an integer `seed` makes the draws repeatable.
+                many of the likeliest tokens, `top_p` the fewest whose chances add up to it, and
+                `min_p` those with that share of the likeliest one's chance; an integer `seed`
+                makes the draws repeatable. Greedy or not, a `repetition_penalty` above 1 lowers
+                the logits of the tokens that are in the prompt or in the answer so far.
 
         Returns:
             The answer as text, without the prompt; or, for a list of prompts, a list of answers.
@@ -163,26 +202,50 @@ class LanguageModel:
         """
         alone = not isinstance(prompt, list | tuple) or any(isinstance(p, Mapping) for p in prompt)
         prompts: Any = [prompt] if alone or not prompt else prompt
-        ids, continued = zip(*(self._encode(each, chat) for each in prompts), strict=True)
-        rows = self.generate_ids(ids, max_new_tokens, self._stop_ids, **sampling).tolist()
-        answers = ["".join(pieces) for pieces in map(self._decode, rows, continued)]
-        return answers[0] if alone else answers
+        ids, continued = zip(*(self._encode(each, chat, template) for each in prompts), strict=True)
+        requests, stops = self._requests(ids, max_new_tokens), checked_stops(stop)
+        run = STREAM_RUN if stops else LONGEST_RUN  # Only the host can see a stop string.
+        batch = self._batch(requests, self._stop_ids, sampling, max_batch, run)
+        answers = [self._answer(*each, stops) for each in zip(requests, continued, strict=True)]
+        texts = [""] * len(answers)
+        for number, piece in pieces_of(batch, answers):
+            texts[number] += piece
+        return texts[0] if alone else texts
 
     def stream(
-        self, prompt: Prompt, max_new_tokens: int = 64, *, chat: bool | None = None, **sampling: Any
+        self,
+        prompt: Prompt,
+        max_new_tokens: int = 64,
+        *,
+        chat: bool | None = None,
+        template: Arguments = None,
+        stop: Stop = None,
+        **sampling: Any,
     ) -> Iterator[str]:
         """As `generate` for one prompt, yielding the text as it comes.
 
         Args:
             prompt: A string, or a list of messages with a `role` and a `content`.
-            max_new_tokens, chat: As in `generate`.
-            **sampling: `temperature`, `top_k`, `top_p` and `seed`, as in `generate`.
+            max_new_tokens, chat, template, **sampling: As in `generate`.
+            stop: As in `generate`. Text that may be the start of one waits.
 
         Returns:
             An iterator over the pieces of the answer.
         """
-        ids, continued = self._encode(prompt, chat)
-        return self._decode(self._stream_ids(ids, max_new_tokens, **sampling), continued)
+        ids, continued = self._encode(prompt, chat, template)
+        return self._stream(self._requests([ids], max_new_tokens)[0], continued, stop, sampling)[1]
+
+    def chat(self, system: str | None = None, *, template: Arguments = None) -> Chat:
+        """Starts a conversation, which keeps its cache between turns.
+
+        Args:
+            system: The system message. By default the chat template chooses, or has none.
+            template: As in `generate`, for every turn.
+
+        Returns:
+            A chat, with the methods `send` and `stream`, and its `messages`.
+        """
+        return Chat(self, system, template)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a Hugging Face folder, with the tokenizer's files, that `load_model` opens.
@@ -202,72 +265,40 @@ class LanguageModel:
     def _stop_ids(self) -> list[int]:
         return [end for end in self._tokenizer.stop_ids() if 0 <= end < self._model.vocabulary]
 
-    def _encode(self, prompt: Prompt, chat: bool | None) -> tuple[list[int], list[int]]:
+    def _encode(
+        self, prompt: Prompt, chat: bool | None, template: Arguments = None
+    ) -> tuple[list[int], list[int]]:
         """A prompt's ids; and those whose text the answer continues, which in a chat are none."""
-        ids = self._tokenizer.encode(prompt, chat, self._model.context)
+        ids = self._tokenizer.encode(prompt, chat, self._model.context, template)
         return ids, [] if self._tokenizer.is_chat(prompt, chat) else ids
 
-    def _decode(self, ids: Iterable[int], continued: list[int]) -> Iterator[str]:
-        answer = itertools.takewhile(lambda token: token not in self._stop_ids, ids)
-        return self._tokenizer.decode(answer, continued)
+    def _requests(self, ids: Any, max_new_tokens: Any) -> list[Request]:
+        return requests_of(self._model, ids, max_new_tokens)
 
-    def _stream_ids(self, prompt: list[int], count: int, **sampling: Any) -> Iterator[int]:
-        runs = self._runs([prompt], count, self._stop_ids, loop.STREAM_RUN, **sampling)
-        return (token for run in runs for token in run[0].tolist())
+    def _answer(self, request: Request, continued: list[int], stops: list[str]) -> Answer:
+        return Answer(request, self._tokenizer, continued, self._stop_ids, stops)
 
-    def _runs(
+    def _stream(
+        self, request: Request, continued: list[int], stop: Stop, sampling: Mapping[str, Any]
+    ) -> tuple[Batch, Iterator[str]]:
+        """Nothing runs until the first piece is asked for."""
+        answer = self._answer(request, continued, checked_stops(stop))
+        batch = self._batch([request], self._stop_ids, sampling, run=STREAM_RUN)
+        return batch, (piece for _, piece in pieces_of(batch, [answer]))
+
+    def _batch(
         self,
-        ids: Any,
-        count: int,
+        requests: Sequence[Request],
         stop_ids: Sequence[int],
-        run: int = loop.LONGEST_RUN,
-        /,
-        **sampling: Any,
-    ) -> Iterator[np.ndarray]:
-        count = checked_integer("max_new_tokens", count, least=0)
-        if (stops := _as_array(list(stop_ids) if np.iterable(stop_ids) else None)).ndim != 1:
-            raise ValueError(f"stop_ids must list ids, such as [2] or (), not be {stop_ids!r:.80}.")
-        prompts = [_as_array(prompt) for prompt in ids] if np.iterable(ids) else []
-        if not prompts or any(prompt.ndim != 1 or not prompt.size for prompt in prompts):
-            raise ValueError(
-                f"Give a batch of prompts, none empty, such as [[1, 2, 3]]; got {ids!r:.80}."
-            )
-        self._check_length(max(map(len, prompts)), count)
+        sampling: Mapping[str, Any],
+        max_batch: int | None = None,
+        run: int = LONGEST_RUN,
+    ) -> Batch:
+        width = len(requests) if max_batch is None else checked_integer("max_batch", max_batch, 1)
         sampler = make_sampler(**sampling)
-        if sampler is not None and hosts.spans_hosts(self.params):
+        if sampler.temperature and hosts.spans_hosts(self.params):
             sampler = sampler._replace(seed=hosts.broadcast(sampler.seed))
-        runs = loop.generate(
-            self._decoder,
-            self.params,
-            [self._checked_ids(prompt) for prompt in prompts],
-            count=count,
-            stop_ids=self._checked_ids(stops).tolist(),
-            sampler=sampler,
-            run=run,
-        )
-        return hosts.noticing_lost_hosts(runs)
-
-    def _checked_ids(self, ids: np.ndarray) -> np.ndarray:
-        return checked_ids(ids, self._model.vocabulary)
-
-    def _check_length(self, length: int, new: int = 0) -> None:
-        if length + new > self._model.context:
-            raise ValueError(
-                f"A prompt of {length} tokens{f' and {new} new ones' if new else ''} would exceed "
-                f"the model's context of {self._model.context}. Shorten it"
-                f"{', or ask for fewer new tokens' if new else ''}."
-            )
-
-
-def checked_ids(ids: np.ndarray, vocabulary: int) -> np.ndarray:
-    if ids.size and not np.issubdtype(ids.dtype, np.integer):
-        raise ValueError(f"Token ids must be integers, not {ids.dtype}.")
-    if (outside := ids[(ids < 0) | (ids >= vocabulary)]).size:
-        raise ValueError(
-            f"The token id {outside[0]} is outside the model's vocabulary, 0 to {vocabulary - 1}. "
-            "Use the model's own tokenizer."
-        )
-    return ids.astype(np.int32)
+        return Batch(self._decoder, self.params, requests, sampler, stop_ids, width, run)
 
 
 def saved_files(
@@ -281,37 +312,3 @@ def saved_files(
             {"kv_cache": kv_cache.to_dict()} if kv_cache else {}
         )
     return {**files, CONFIG: json.dumps(config, indent=2).encode()}
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _apply(decoder: Decoder, params: Any, *args: Any) -> Any:
-    return decoder.apply({"params": params}, *args)
-
-
-def _as_array(value: Any) -> np.ndarray:
-    """Ragged lists give an array of no axis, as do None and text."""
-    try:
-        return np.asarray(value)
-    except ValueError:
-        return np.array(None)
-
-
-def _check_arguments(ids: Any, mask: Any, cache: Any) -> None:
-    if not isinstance(cache, Cache | None):
-        raise ValueError(f"cache must come from init_cache, not be {cache!r:.80}. Name a mask=.")
-    for name, value in ("ids", ids), ("mask", 0 if mask is None else mask):
-        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
-        if not (traced or isinstance(value, jax.Array)) and _as_array(value).dtype.kind in "OSU":
-            raise ValueError(
-                f"{name} must be integers [batch, length], in rows of one length; got "
-                f"{value!r:.80}."
-            )
-
-
-def _check_room(cache: Cache, shape: tuple[int, ...]) -> None:
-    filled = 0 if isinstance(cache.filled, jax.core.Tracer) else int(cache.filled)
-    if len(cache.real) != shape[0] or filled + shape[1] > cache.slots:
-        raise ValueError(
-            f"ids of shape {shape} do not fit a cache of {len(cache.real)} sequences with "
-            f"{cache.slots - filled} free slots. Make one with init_cache(batch, length)."
-        )

@@ -60,8 +60,8 @@ def load_model(
         progress: Is called with each layer's name, its number of weights, and the model's.
 
     Returns:
-        A model with `params`, and the methods `generate`, `stream`, `generate_ids`, `logits`,
-        `apply`, `init_cache` and `save`.
+        A model with `params`, and the methods `generate`, `stream`, `chat`, `generate_ids`,
+        `encode`, `decode`, `logits`, `apply`, `init_cache` and `save`.
 
     Example:
         >>> lm = jquant.load_model("tiny-llama", "int8")  # A folder, or a name on the Hub.

@@ -11,7 +11,8 @@ import pytest
 
 import jquant
 from jquant.bench import plots
-from jquant.models.generation.tokenizer import Tokenizer
+from jquant.models.generation.batching import Batch
+from jquant.models.generation.tokenizer import Decoding
 from jquant.models.weights import chunked
 from jquant.utils.progress import showing_progress
 from tests.reference import normal
@@ -139,12 +140,8 @@ def test_names_stay_text_in_tables_errors_and_bars(run, tmp_path, capsys):
 
 
 def test_a_models_text_keeps_its_lines_and_loses_its_escape_codes(run, monkeypatch):
-    monkeypatch.setattr(
-        Tokenizer, "decode", lambda _, ids, after: ("a\n\t\x1b]0;b\x07" for _ in ids)
-    )
-    monkeypatch.setattr(
-        "jquant.models.generation.loop.generate", lambda *_, **__: [normal(1, 1) * 0]
-    )
+    monkeypatch.setattr(Decoding, "add", lambda *_: "a\n\t\x1b]0;b\x07")
+    monkeypatch.setattr(Batch, "__iter__", lambda _: iter([{0: [0]}]))
     assert run("generate", MODEL, "-p", "a")[1] == "a\n\t\\x1b]0;b\\x07\n"
 
 

@@ -175,6 +175,17 @@ def test_groups_are_shared_out_among_any_number_of_threads(sizes, precision):
     np.testing.assert_array_equal(ys[1:], [ys[0]] * 2)
 
 
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_padding_is_skipped_wherever_it_lies(precision):
+    (q, w), x = random_weight("int4", 96, 40), normal(70, 96)
+    product = jax.jit(lambda x: matmul_each(x, [q, q], implementation="cpu", precision=precision))
+    for kept in [], [0], [69], range(9), range(3, 70, 5), range(1, 70):
+        real = np.isin(np.arange(70), kept)
+        for y in map(np.asarray, product(np.where(real[:, None], x, -0.0))):
+            assert not y[~real].any()
+            assert not kept or is_product(y[real], x[real], q, w, precision)
+
+
 def test_an_idle_process_uses_no_cpu():
     q, _ = random_weight("int4", 512, 1000)
     jquant.matmul(normal(1, 512), q).block_until_ready()

@@ -144,19 +144,26 @@ def fast_float32(card):
 
 
 def attention(card, heads=4, kv_heads=2, depth=128, slots=301, slot=299):
-    """With holes in the mask. The second sequence sees nothing, and so gets zeros."""
+    """With holes in the mask, and a NaN in one. The second sequence has another slot, and sees
+    only that. The third is padding: it is not kept, and gets zeros.
+    """
     from pallas_kernels.attention import attend
 
-    rng = np.random.default_rng(0)
-    new = jnp.asarray(rng.normal(size=(2, heads + 2 * kv_heads, depth)) / 2, jnp.bfloat16)
-    cache = [jnp.asarray(rng.normal(size=(2, kv_heads, slots, depth)), jnp.bfloat16) for _ in "kv"]
-    allowed = (np.arange(slots) <= slot) & (rng.random(slots) < 0.8) & np.array([[True], [False]])
-    allowed[0, slot] = True
+    rng, own = np.random.default_rng(0), np.int32([slot, 1, slots])
+    new = jnp.asarray(rng.normal(size=(3, heads + 2 * kv_heads, depth)) / 2, jnp.bfloat16)
+    cache = [jnp.asarray(rng.normal(size=(3, kv_heads, slots, depth)), jnp.bfloat16) for _ in "kv"]
+    allowed = np.arange(slots) == own[:, None]
+    allowed[0, 1:slot] = rng.random(slot - 1) < 0.8
+    cache[1] = cache[1].at[:, :, 0].set(np.nan)
     keys, values = map(np.float64, cache)
-    queries, keys[:, :, slot], values[:, :, slot] = np.split(np.float64(new), [heads, -kv_heads], 1)
-    mixed, *written = attend(new, *cache, allowed, jnp.int32(slot), card)
-    if not all(map(np.array_equal, map(np.float64, written), (keys, values))) or mixed[1].any():
+    queries, *fresh = np.split(np.float64(new), [heads, -kv_heads], 1)
+    keys[[0, 1], :, own[:2]], values[[0, 1], :, own[:2]] = (each[:2] for each in fresh)
+    mixed, *written = attend(new, *cache, allowed, own, card)
+    exact = [*zip(written, (keys, values), strict=True), (mixed[2], 0 * queries[2])]
+    exact.append((mixed[1], fresh[1][1].repeat(heads // kv_heads, 0)))
+    if not all(np.array_equal(np.float64(got), want, equal_nan=True) for got, want in exact):
         return np.inf
+    values = np.nan_to_num(values)
     keys, values = (each[0].repeat(heads // kv_heads, 0) for each in (keys, values))
     weights = np.exp(np.einsum("hd,hsd->hs", queries[0], keys)) * allowed[0]
     return _worst(mixed[0], np.einsum("hs,hsd->hd", weights / weights.sum(1)[:, None], values))

@@ -10,7 +10,8 @@ import pytest
 import jquant
 from benchmarks import gpu_models, random_models
 from jquant.array.ops.gpu import support
-from jquant.models.generation import loop
+from jquant.models.generation import steps
+from jquant.models.generation.sampling import History, make_sampler
 from tests.gpu import interpreter
 from tests.gpu.test_dispatch import KERNEL, lowered, on_mesh
 
@@ -44,22 +45,24 @@ def test_a_model_loaded_with_no_argument_generates_xlas_tokens(tiny):
 
 
 def step(lm):
-    def run(params, cache, tokens):
-        stops = np.zeros(lm._model.vocabulary + 1, bool)
-        return loop._decode(lm._decoder, params, tokens, cache, None, stops, np.int32(4))
+    def run(params, cache, tokens, sampler):
+        stops = jnp.zeros(lm._model.vocabulary + 1, bool)
+        history = History(tokens.astype(np.uint32), tokens, stops[None, 1:])
+        work = steps.Run(tokens, tokens, stops, 4, 1)
+        return steps.decode(lm._decoder, params, cache, work, sampler, history)
 
     return run
 
 
 @pytest.mark.compiler
 @pytest.mark.on_jax("newest")
-def test_a_layer_is_nine_launches_in_one_run_that_never_waits_for_the_host(on_a_gpu):
+def test_a_layer_is_nine_launches_and_only_the_choice_of_a_token_branches(on_a_gpu):
     from tests.gpu import compiler
 
     def launches(layers):
         fields = random_models.TINY | dict(num_hidden_layers=layers, hidden_size=256)
         lm = random_models.language_model(fields, "int4", jnp.bfloat16)
-        arguments = lm.params, lm.init_cache(1, 512), jnp.ones(1, jnp.int32)
+        arguments = lm.params, lm.init_cache(1, 512), jnp.ones(1, jnp.int32), make_sampler()
         hlo = compiler.compile_for("sm_90", step(lm), *arguments).hlo
         [body] = (part for part in hlo.split("\n\n") if KERNEL in part)
         return re.findall(r" (fusion|custom-call|copy|conditional|while)\(", body), body
@@ -67,7 +70,8 @@ def test_a_layer_is_nine_launches_in_one_run_that_never_waits_for_the_host(on_a_
     (few, _), (more, body) = launches(1), launches(3)
     assert len(more) - len(few) == 2 * 9
     assert len(re.findall("custom-call.*quantized_matvec", body)) == 3 * 4 + 1
-    assert not {"conditional", "while"} & set(more)
+    assert "while" not in more
+    assert "custom-call" not in more[more.index("conditional") :]
 
 
 @pytest.mark.parametrize("transform", ["vmap", "grad"])

@@ -68,7 +68,7 @@ def check_experts(target, name, rows):
 
 def check_attention(target, depth, dtype, cache_dtype):
     new, cache = Shape((2, 48, depth), dtype), Shape((2, 8, 301, depth), cache_dtype)
-    arguments = new, cache, cache, Shape((2, 301), bool), Shape((), np.int32)
+    arguments = new, cache, cache, Shape((2, 301), bool), Shape((2,), np.int32)
     return _check_small(target, attention.attend, *arguments)
 
 

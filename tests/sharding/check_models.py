@@ -107,6 +107,24 @@ def test_float_models_whose_sizes_do_not_divide(config, sizes, tmp_path):
     check_round_trip(lm, folder, tmp_path)
 
 
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_rows_of_a_cache_and_a_queue(packed, kind):
+    def serve(lm, params, cache):
+        _, cache = lm.apply(params, IDS, cache, IDS % 3 > 0)
+        cache = cache.put([0], cache.take([1]).truncate(2))
+        return lm.apply(params, IDS[:, :1], cache, output="hidden")
+
+    one, lm = packed[1], load(packed[0], mesh=mesh(kind, data=2, model=2))
+    want = jax.jit(functools.partial(serve, one))(one.params, one.init_cache(2, 8))
+    got = jax.jit(functools.partial(serve, lm))(lm.params, empty := lm.init_cache(2, 8))
+    assert relative_error(got[0], want[0]) < 5e-6
+    assert got[1].lengths.tolist() == [3, 1 + (IDS[1] % 3 > 0).sum()]
+    assert share(got[1].layers) == share(empty.layers)
+    assert share(got[1].put(1, got[1].take(0)).layers) == share(empty.layers)
+    work = [[1, 2, 3], [4], [5, 6]], [4, 2, 3]
+    np.testing.assert_array_equal(lm.generate_ids(*work, max_batch=2), one.generate_ids(*work))
+
+
 def test_act_order_gathers_activations_and_no_weight(tmp_path):
     folder = pack_model(tmp_path, LLAMA | {"num_hidden_layers": 1}, order=True)
     logits, compiled = logits_of(load(folder, mesh=mesh(model=4)))

@@ -54,9 +54,15 @@ def attend(
     return call(queries.astype(jnp.float32), *operands, dtype=dtype).astype(queries.dtype)
 
 
+def write_slots(cache: jax.Array, new: jax.Array, slots: jax.Array) -> jax.Array:
+    """A bfloat16 cache with `new` in `slots`, in place. XLA would convert it all to float32."""
+    result = jax.ShapeDtypeStruct(cache.shape, cache.dtype)
+    return _call("write_slots", result, input_output_aliases={0: 0})(cache, new, slots)
+
+
 def targets() -> list[str]:
     """Registers every custom call, and gives their names."""
-    return [_target(name) for name in ("matmul", "gathered_matmul", "attend")]
+    return [_target(name) for name in ("matmul", "gathered_matmul", "attend", "write_slots")]
 
 
 def is_explicitly_sharded(*operands: Any) -> bool:
@@ -64,11 +70,11 @@ def is_explicitly_sharded(*operands: Any) -> bool:
     return any(any(jax.typeof(leaf).sharding.spec) for leaf in jax.tree.leaves(operands))
 
 
-def _call(name: str, results: Any) -> Callable[..., Any]:
+def _call(name: str, results: Any, **options: Any) -> Callable[..., Any]:
     """Inside `shard_map`, the results vary over each axis that an operand does, as XLA's would."""
 
     def call(*operands: jax.Array, **attributes: Any) -> Any:
-        kernel = jax.ffi.ffi_call(_target(name), results, vmap_method="sequential")
+        kernel = jax.ffi.ffi_call(_target(name), results, vmap_method="sequential", **options)
         axes = sorted(set().union(*(jax.typeof(a).manual_axis_type.varying for a in operands)))
         outputs = kernel(*operands, **attributes)
         return jax.lax.pcast(outputs, tuple(axes), to="varying") if axes else outputs

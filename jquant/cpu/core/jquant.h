@@ -53,7 +53,8 @@ typedef struct {
 
 /* Multiplies float32 x [stack, rows, inputs] by each of `count` stacks of weights. An x of just
  * [rows, inputs] serves every member. With `fast`, x may be rounded to int8 in blocks of 32. Blocks
- * of whole numbers within 127 keep their values. */
+ * of whole numbers within 127 keep their values. With a stack of one, a row of -0 is padding, and
+ * is skipped. */
 JQ_EXPORT const char* jq_matmul(jq_buffer x, int64_t stack, int64_t rows,
                                 const jq_product* products, int64_t count, int fast);
 

@@ -2,6 +2,7 @@
 #include "matmul.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <memory>
 #include <new>
@@ -212,6 +213,41 @@ void multiply_members(const float* x, Range rows, const jq_product* products, in
   });
 }
 
+// The mark is -0, since a row of plain zeros must still show a weight that is NaN.
+bool is_padding(const float* row, int64_t inputs) {
+  return std::all_of(row, row + inputs, [](float x) { return x == 0 && std::signbit(x); });
+}
+
+// Padding and the idle rows of a batch cost nothing. The other rows are multiplied side by side,
+// and their results then move apart.
+void multiply_unpadded(const float* x, int64_t rows, const jq_product* products, int64_t count,
+                       bool fast, const Reads& reads) {
+  const int64_t inputs = products[0].spec->inputs;
+  std::vector<int64_t> kept;
+  for (int64_t row = 0; row < rows; ++row) {
+    if (!is_padding(x + row * inputs, inputs)) kept.push_back(row);
+  }
+  const int64_t height = kept.size();
+  std::vector<float> close;
+  if (height && kept.back() >= height) {
+    close.reserve(height * inputs);
+    for (int64_t row : kept) close.insert(close.end(), x + row * inputs, x + (row + 1) * inputs);
+    x = close.data();
+  }
+  if (height) multiply_members(x, {0, height}, products, count, {0, 1}, fast, reads);
+  for (const jq_product* product = products; product < products + count; ++product) {
+    const int64_t outputs = product->spec->outputs;
+    for (int64_t row = rows - 1, at = height - 1; row > at; --row) {
+      float* y = product->y + row * outputs;
+      if (at >= 0 && kept[at] == row) {
+        std::copy_n(product->y + at-- * outputs, outputs, y);
+      } else {
+        std::fill_n(y, outputs, 0.0f);
+      }
+    }
+  }
+}
+
 // Rows of a group that fit one tile. Laid end to end, the bands' steps cover a line of costs, and
 // each task takes an equal length of it.
 struct Band : Group {
@@ -306,6 +342,10 @@ const char* jq_matmul(jq_buffer x, int64_t stack, int64_t rows, const jq_product
     if (error) return error;
   }
   const float* values = static_cast<const float*>(x.data);
+  if (stack == 1) {
+    multiply_unpadded(values, rows, products, count, fast, reads_of(products, count, {0, 1}));
+    return nullptr;
+  }
   if (shared) {
     const Reads reads = reads_of(products, count, {0, stack});
     multiply_members(values, {0, rows}, products, count, {0, stack}, fast, reads);

@@ -107,5 +107,5 @@ def _cache_peaks(decoder: Decoder, params: Any, ids: jax.Array) -> jax.Array:
     """[layers, keys and values, kv heads]."""
     cache = Cache.empty(decoder.model, len(ids), ids.shape[1], jnp.float32)
     real = jnp.ones(ids.shape, bool)
-    output: Any = decoder.apply({"params": params}, ids, real, cache, last_only=True)
+    output: Any = decoder.apply({"params": params}, ids, real, cache, "last")
     return jnp.array([[jnp.abs(held).max((0, 2, 3)) for held in pair] for pair in output[1].layers])

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from jquant.models.generation.requests import checked_ids
 from jquant.models.generation.tokenizer import Tokenizer
-from jquant.models.language_model import LanguageModel, checked_ids
+from jquant.models.language_model import LanguageModel
 from jquant.utils.textfiles import read_text
 
 # A file, a list of texts, or token ids [windows, length].

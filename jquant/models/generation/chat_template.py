@@ -12,12 +12,15 @@ import jinja2
 from jquant.models.generation import sandbox
 
 
-def render(source: str, messages: str, special_tokens: Mapping[str, str]) -> str:
-    """The text that asks for the next answer. As JSON, `messages` hold no method to call."""
-    template, plain = _compiled(source), json.loads(messages)
-    names = dict(messages=plain, add_generation_prompt=True, tools=None, documents=None)
-    budget = sandbox.Budget(plain, len(messages))
-    return sandbox.render(template, {**special_tokens, **names}, budget)
+def render(source: str, arguments: str, special_tokens: Mapping[str, str]) -> str:
+    """The text that asks for the next answer.
+
+    `arguments` are the `messages` and any others. As JSON, they hold no method to call.
+    """
+    template, plain = _compiled(source), json.loads(arguments)
+    defaults = dict(add_generation_prompt=True, tools=None, documents=None)
+    budget = sandbox.Budget(plain["messages"], len(arguments))
+    return sandbox.render(template, {**special_tokens, **defaults, **plain}, budget)
 
 
 @functools.lru_cache(maxsize=8)

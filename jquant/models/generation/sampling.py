@@ -3,6 +3,8 @@
 import math
 import numbers
 import secrets
+import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,12 +14,31 @@ from jax import lax
 
 
 class Sampler(NamedTuple):
-    """Every field is traced, so that a new setting compiles nothing. Greedy decoding has none."""
+    """Every field is traced, so that no setting compiles anything. A temperature of 0 is greedy."""
 
     seed: np.uint32
     temperature: np.float32
     top_k: np.float32
     top_p: np.float32
+    min_p: np.float32
+    repetition_penalty: np.float32
+
+
+class History(NamedTuple):
+    """What the choice of a row's token depends on, besides its logits.
+
+    Attributes:
+        seeds, draws: [batch]; together they pick the random numbers.
+        seen: [batch, vocabulary]; whether a token is in the prompt or in the answer so far.
+    """
+
+    seeds: Any
+    draws: Any
+    seen: Any
+
+    def after(self, tokens: jax.Array) -> "History":
+        seen = self.seen | (jnp.arange(self.seen.shape[1]) == tokens[:, None])
+        return History(self.seeds, self.draws + 1, seen)
 
 
 def make_sampler(
@@ -25,25 +46,32 @@ def make_sampler(
     top_k: int | None = None,
     top_p: float | None = None,
     seed: int | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float | None = None,
     **unknown: Any,
-) -> Sampler | None:
+) -> Sampler:
     for name in unknown:
         raise TypeError(
             f"Generation takes no option {name!r}. Those for sampling are "
             f"{', '.join(Sampler._fields)}."
         )
-    if temperature is not None and not (_is_number(temperature) and 0 <= temperature < math.inf):
-        raise ValueError(f"temperature must be a number from 0 up, not {temperature!r:.80}.")
-    if top_p is not None and not (_is_number(top_p) and 0 < top_p <= 1):
-        raise ValueError(f"top_p must be a number above 0 and at most 1, not {top_p!r:.80}.")
+    _check("temperature", temperature, "from 0 up", lambda value: 0 <= value < math.inf)
+    _check("top_p", top_p, "above 0 and at most 1", lambda value: 0 < value <= 1)
+    _check("min_p", min_p, "from 0 to 1", lambda value: 0 <= value <= 1)
+    _check("repetition_penalty", repetition_penalty, "above 0", lambda value: 0 < value < math.inf)
     kept = math.inf if top_k is None else checked_integer("top_k", top_k, least=1)
     seed = secrets.randbits(32) if seed is None else checked_integer("seed", seed) % 2**32
     if temperature is None and (top_k is not None or top_p is not None):
         raise ValueError("top_k and top_p have no effect on greedy decoding. Give a temperature.")
-    if not temperature:
-        return None
-    settings = temperature, kept, 1 if top_p is None else top_p
+    if temperature is None and min_p:
+        warnings.warn("min_p has no effect on greedy decoding. Give a temperature.", stacklevel=2)
+    settings = temperature or 0, kept, top_p or 1, min_p or 0, repetition_penalty or 1
     return Sampler(np.uint32(seed), *map(_in_float32, settings))
+
+
+def _check(name: str, value: Any, bounds: str, holds: Callable[[Any], bool]) -> None:
+    if value is not None and not (_is_number(value) and holds(value)):
+        raise ValueError(f"{name} must be a number {bounds}, not {value!r:.80}.")
 
 
 def checked_integer(name: str, value: Any, least: float = -math.inf) -> int:
@@ -63,21 +91,26 @@ def _is_number(value: Any, kind: type = numbers.Real) -> bool:
 def _in_float32(setting: Any) -> np.float32:
     """XLA reads the smallest floats as zero. Past these bounds a setting changes no draw."""
     setting = setting.item() if hasattr(setting, "item") else setting
-    return np.float32(min(max(setting, 1e-20), 1e20))
+    return np.float32(min(max(setting, 1e-20), 1e20) if setting else 0)
 
 
-def next_token(logits: jax.Array, sampler: Sampler | None, step: jax.Array) -> jax.Array:
-    """Temperature, then top-k, then top-p, on logits [batch, vocabulary].
-
-    Logits that are not all finite give the id one past the vocabulary.
-    """
-    finite = jnp.isfinite(logits.sum(-1))
-    return jnp.where(finite, _choose(logits, sampler, step), logits.shape[-1])
+def next_token(logits: jax.Array, sampler: Sampler, history: History) -> jax.Array:
+    """From logits [batch, vocabulary]. Any that is not finite gives the id past the vocabulary."""
+    is_plain = (sampler.temperature == 0) & (sampler.repetition_penalty == 1)
+    tokens = lax.cond(is_plain, lambda: _argmax(logits), lambda: _choose(logits, sampler, history))
+    return jnp.where(jnp.isfinite(logits.sum(-1)), tokens, logits.shape[-1])
 
 
-def _choose(logits: jax.Array, sampler: Sampler | None, step: jax.Array) -> jax.Array:
-    if sampler is None:
-        return _first(logits == logits.max(-1, keepdims=True))
+def _choose(logits: jax.Array, sampler: Sampler, history: History) -> jax.Array:
+    penalty = sampler.repetition_penalty
+    lowered = jnp.where(logits < 0, logits * penalty, logits / penalty)
+    logits = jnp.where(history.seen, lowered, logits)
+    is_greedy = sampler.temperature == 0
+    return _argmax(lax.cond(is_greedy, lambda: logits, lambda: _race(logits, sampler, history)))
+
+
+def _race(logits: jax.Array, sampler: Sampler, history: History) -> jax.Array:
+    """Scores whose largest is a draw: by temperature, top-k, top-p and min-p, in that order."""
     gaps = logits.max(-1, keepdims=True) - logits
     scores = -gaps / sampler.temperature
     odds = jnp.exp(scores)
@@ -90,14 +123,18 @@ def _choose(logits: jax.Array, sampler: Sampler | None, step: jax.Array) -> jax.
     odds = lax.cond(sampler.top_k < odds.shape[-1], top_k, lambda: odds)
     mass = sampler.top_p * odds.sum(-1, keepdims=True)
     odds = lax.cond(sampler.top_p < 1, lambda: _keep_largest(odds, odds, mass), lambda: odds)
-    key = jax.random.fold_in(jax.random.key(sampler.seed), step)
-    race = jnp.where(odds > 0, scores + jax.random.gumbel(key, scores.shape, jnp.float32), -jnp.inf)
-    return _first(race == race.max(-1, keepdims=True))
+
+    def noise(seed: jax.Array, draw: jax.Array) -> jax.Array:
+        key = jax.random.fold_in(jax.random.key(seed), draw)
+        return jax.random.gumbel(key, scores.shape[1:], jnp.float32)
+
+    race = scores + jax.vmap(noise)(history.seeds, history.draws)
+    return jnp.where((odds > 0) & (odds >= sampler.min_p), race, -jnp.inf)
 
 
-def _first(hits: jax.Array) -> jax.Array:
-    """The first true index. With a maximum, this is an argmax that XLA vectorizes on a CPU."""
-    size = hits.shape[-1]
+def _argmax(scores: jax.Array) -> jax.Array:
+    """As a maximum and its first place, which XLA vectorizes on a CPU."""
+    size, hits = scores.shape[-1], scores == scores.max(-1, keepdims=True)
     return jnp.where(hits, jnp.arange(size, dtype=jnp.int32), size).min(-1)
 
 

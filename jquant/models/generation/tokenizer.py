@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from jquant.utils.textfiles import decode_text
 
 Conversation = Sequence[Mapping[str, Any]]
 Prompt = str | Conversation
+# For the chat template.
+Arguments = Mapping[str, Any] | None
 
 _SAID = {"content", "tool_calls"}
 _TEMPLATE = "chat_template.jinja"
@@ -50,12 +53,23 @@ class Tokenizer:
             raise ValueError(f"chat must be True, False or None, not {chat!r:.80}.")
         return not isinstance(prompt, str) or (self.template is not None if chat is None else chat)
 
-    def encode(self, prompt: Prompt, chat: bool | None, context: int | None = None) -> list[int]:
+    def encode(
+        self,
+        prompt: Prompt,
+        chat: bool | None,
+        context: int | None = None,
+        arguments: Arguments = None,
+    ) -> list[int]:
         """A prompt's ids. One that is far past the `context` is refused before it is all read."""
         _check_prompt(prompt)
         if is_chat := self.is_chat(prompt, chat):
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            prompt = self.render(messages, context)
+            prompt = self.render(messages, context, arguments)
+        elif arguments:
+            raise ValueError(
+                f"template={arguments!r:.80} would have no effect, as this prompt goes through no "
+                "chat template. Leave it out, or ask for chat=True."
+            )
         self._check_length(text := str(prompt), context)
         if not (ids := self.tokens(text, framed=not is_chat)):
             raise ValueError(
@@ -65,39 +79,47 @@ class Tokenizer:
         return ids
 
     def decode(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
-        """Pieces that join to the tokenizer's decoding of `ids`, or to what they add `after` some.
+        """Pieces that join to the text of `ids`, or to what they add `after` some."""
+        decoding = Decoding(self, after)
+        yield from filter(None, map(decoding.add, ids))
+        yield from filter(None, [decoding.rest()])
 
-        A character that spans several tokens waits for its last. So does a run of byte tokens,
-        since one stray byte turns the whole run into replacement characters.
-        """
-        seen = self._anchor(after)
-        stream, fed, shown = DecodeStream(seen, True), len(seen), len(self._text(seen))
-        for token in ids:
-            seen.append(token)
-            if self._ends_bytes(token):
-                with failing_as("The decoder in tokenizer.json failed"):
-                    piece, fed = stream.step(self._tokenizer, seen[fed:]), len(seen)
-                if piece:
-                    shown += len(piece)
-                    yield piece
-        # A stream has no end, so it would keep what was still waiting.
-        if rest := self._text(seen)[shown:]:
-            yield rest
+    def render(
+        self, messages: Conversation, context: int | None = None, arguments: Arguments = None
+    ) -> str:
+        template = self.checked_template(arguments)
+        # As transformers gives them, with no null field.
+        given = [{key: v for key, v in message.items() if v is not None} for message in messages]
+        with failing_as(
+            "The prompt's messages and the template's arguments must hold only what JSON can"
+        ):
+            plain = json.dumps({**(arguments or {}), "messages": given}, ensure_ascii=False)
+        _check_bytes(plain, context)
+        source = _TEMPLATE if _TEMPLATE in self._files else SETTINGS
+        with failing_as(f"The model's chat template ({source}) failed"):
+            return _utf8(chat_template.render(template, plain, self.special_tokens)).decode()
 
-    def render(self, messages: Conversation, context: int | None = None) -> str:
-        if self.template is None:
+    def checked_template(self, arguments: Arguments) -> str:
+        """The chat template for these arguments. A model may have a second one for tools."""
+        given = {} if arguments is None else arguments
+        if not isinstance(given, Mapping) or "messages" in given:
+            raise ValueError(
+                "template takes a dict of the chat template's arguments, other than its messages, "
+                f"such as {{'enable_thinking': False}}; got {arguments!r:.80}."
+            )
+        template = (given.get("tools") is not None and self._named("tool_use")) or self.template
+        if template is None:
             raise ValueError(
                 f"This model has no chat template, in {_TEMPLATE} or {SETTINGS}. Give it plain "
                 "text, without chat."
             )
-        # As transformers gives them, with no null field.
-        given = [{key: v for key, v in message.items() if v is not None} for message in messages]
-        with failing_as("The prompt's messages must hold only what JSON can"):
-            plain = json.dumps(given, ensure_ascii=False)
-        _check_bytes(plain, context)
-        source = _TEMPLATE if _TEMPLATE in self._files else SETTINGS
-        with failing_as(f"The model's chat template ({source}) failed"):
-            return _utf8(chat_template.render(self.template, plain, self.special_tokens)).decode()
+        for name in (name for name in given if str(name) not in template):
+            warnings.warn(f"This model's chat template takes no {name!r:.80}.", stacklevel=2)
+        return template
+
+    def special_ids(self, names: Iterable[str]) -> list[int]:
+        """Of those of these that are special tokens."""
+        return [self._tokenizer.token_to_id(n) or 0 for n in names if n in self._unprinted]
 
     def start_ids(self) -> list[int]:
         """The BOS token, if the tokenizer or the chat template begins every prompt with one."""
@@ -126,13 +148,16 @@ class Tokenizer:
 
     @functools.cached_property
     def template(self) -> str | None:
+        return self._named("default")
+
+    def _named(self, name: str) -> str | None:
         if _TEMPLATE in self._files:
-            return decode_text(self._files[_TEMPLATE], _TEMPLATE)
-        template = tokenizer_files.read_settings(self._files).get("chat_template")
+            return decode_text(self._files[_TEMPLATE], _TEMPLATE) if name == "default" else None
+        given = tokenizer_files.read_settings(self._files).get("chat_template")
         with failing_as(f"The chat_template in {SETTINGS} cannot be read"):
-            if isinstance(template, list):
-                template = {entry["name"]: entry["template"] for entry in template}
-            template = template.get("default") if isinstance(template, dict) else template
+            if isinstance(given, list):
+                given = {entry["name"]: entry["template"] for entry in given}
+            template = (given if isinstance(given, dict) else {"default": given}).get(name)
             if not isinstance(template, str | None):
                 raise ValueError(f"{template!r:.80} is not text")
         return template
@@ -171,6 +196,32 @@ class Tokenizer:
                     f"A prompt of {len(text):,} characters, and at least {count:,} tokens, would "
                     f"exceed the model's context of {context}. Shorten it."
                 )
+
+
+class Decoding:
+    """The text of ids that come one by one, or what they add `after` some.
+
+    A character that spans several tokens waits for its last. So does a run of byte tokens, since
+    one stray byte turns the whole run into replacement characters.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, after: Sequence[int] = ()) -> None:
+        self._tokenizer, self._seen = tokenizer, tokenizer._anchor(after)
+        self._stream, self._fed = DecodeStream(self._seen, True), len(self._seen)
+        self._shown = len(tokenizer._text(self._seen))
+
+    def add(self, token: int) -> str:
+        self._seen.append(token)
+        if not self._tokenizer._ends_bytes(token):
+            return ""
+        with failing_as("The decoder in tokenizer.json failed"):
+            piece = self._stream.step(self._tokenizer._tokenizer, self._seen[self._fed :]) or ""
+        self._fed, self._shown = len(self._seen), self._shown + len(piece)
+        return piece
+
+    def rest(self) -> str:
+        """What still waits. The tokenizer's own stream has no end, and would keep it."""
+        return self._tokenizer._text(self._seen)[self._shown :]
 
 
 def _utf8(text: str) -> bytes:

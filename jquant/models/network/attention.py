@@ -1,5 +1,7 @@
 """Causal attention over a cache, shared by all the models."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +12,18 @@ from jquant.array.ops import cpu
 from jquant.array.ops.definition import float32_matmul
 from jquant.array.ops.gpu import fusions
 from jquant.cpu import library
-from jquant.models.network.cache import KeysOrValues, LayerCache, Rounded, as_floats, extend
+from jquant.models.network.cache import (
+    KeysOrValues,
+    LayerCache,
+    Rounded,
+    as_floats,
+    ends_of,
+    extend,
+)
 from jquant.models.network.layers import Settings
+
+# Where no kernel serves, a longer cache is read this many slots at a time.
+_SPAN = 512
 
 
 class Mask(NamedTuple):
@@ -19,26 +31,42 @@ class Mask(NamedTuple):
 
     Attributes:
         allowed: [batch, tokens, slots]; whether a token attends to a slot.
-        start: The slot of the first new token.
+        slots: [batch, tokens]; where each token goes in the cache. Padding goes past its end.
+        real: [batch, tokens]; whether a token is not padding. None if there is no cache.
     """
 
     allowed: jax.Array
-    start: jax.Array
+    slots: jax.Array
+    real: jax.Array | None = None
 
 
-def positions_of(real: jax.Array) -> jax.Array:
-    """Each slot's position in its sequence. Padding takes none, wherever it is."""
-    return jnp.maximum(jnp.cumsum(real, axis=1, dtype=jnp.int32) - 1, 0)
+class Softmax(NamedTuple):
+    """Attention over some of the slots. Each field is [batch, heads, tokens, 1 or depth].
+
+    Attributes:
+        top: The largest score.
+        total: The sum of `exp(score - top)`.
+        mixed: The values, summed with those weights.
+    """
+
+    top: jax.Array
+    total: jax.Array
+    mixed: jax.Array
 
 
-def mask_of(real: jax.Array, start: jax.Array, tokens: int, window: int | None) -> Mask:
-    slots, own = jnp.arange(real.shape[1]), start + jnp.arange(tokens)[:, None]
-    allowed = real[:, None] & (slots <= own)
+def positions_of(real: jax.Array, before: Any = 0) -> jax.Array:
+    """Each token's position in its sequence, which has some `before` it. Padding takes none."""
+    return jnp.maximum(before + jnp.cumsum(real, axis=1, dtype=jnp.int32) - 1, 0)
+
+
+def allowed_slots(
+    held: jax.Array, slots: jax.Array, positions: jax.Array, window: int | None
+) -> jax.Array:
+    """What tokens at these slots and positions [batch, tokens] see of the slots that are `held`."""
+    allowed = held[:, None] & (jnp.arange(held.shape[1]) <= slots[..., None])
     if window is not None:
-        positions = positions_of(real)
-        new = lax.dynamic_slice_in_dim(positions, start, tokens, axis=1)
-        allowed &= positions[:, None] > new[..., None] - window
-    return Mask(allowed, start)
+        allowed &= positions_of(held)[:, None] > positions[..., None] - window
+    return allowed
 
 
 def attend(
@@ -51,11 +79,10 @@ def attend(
 ) -> tuple[jax.Array, LayerCache | None]:
     """Takes [batch, tokens, heads, depth], the queries scaled, and gives [batch, tokens, width]."""
     if cache is None or settings.implementation == "xla":
-        return _attend(queries, keys, values, mask, cache)
+        return _attend(queries, keys, values, mask, cache, xla_attention)
     if settings.on_gpu and not isinstance(cache[0], Rounded) and fusions.attends(queries, cache[0]):
         return _attend_on_gpu(queries, keys, values, mask, cache)
-    cpu_kernel = queries.shape[-1] % 16 == 0 and not library.unsupported_reason()
-    return _attend(queries, keys, values, mask, cache, cpu_kernel)
+    return _attend(queries, keys, values, mask, cache, _filled_attention)
 
 
 def _attend(
@@ -64,39 +91,83 @@ def _attend(
     values: jax.Array,
     mask: Mask,
     cache: LayerCache | None,
-    cpu_kernel: bool = False,
+    attention: Callable[..., jax.Array],
 ) -> tuple[jax.Array, LayerCache | None]:
     new = keys.swapaxes(1, 2), values.swapaxes(1, 2)
     seen: LayerCache = new
     if cache is not None:
-        seen = extend(cache[0], new[0], mask.start), extend(cache[1], new[1], mask.start)
+        seen = extend(cache[0], new[0], mask.slots), extend(cache[1], new[1], mask.slots)
         cache = None if isinstance(cache[0], Rounded) and cache[0].codes is None else seen
-    fused = cpu_kernel and cache is not None and not cpu.is_explicitly_sharded(queries, seen)
-    mixed = (_fused_attention if fused else xla_attention)(queries, *seen, mask.allowed)
+    if cache is not None:
+        mixed = attention(queries, *seen, mask.allowed)
+    else:
+        mixed = _result(_softmax(queries, *seen, mask.allowed), queries.dtype)
     return mixed.reshape(*queries.shape[:2], -1), cache
-
-
-_attend_on_gpu = fusions.fused(_attend, fusions.attend)
 
 
 def xla_attention(
     queries: jax.Array, keys: KeysOrValues, values: KeysOrValues, allowed: jax.Array
 ) -> jax.Array:
     """The definition. A token that may see nothing, which is padding, gets zeros."""
-    scores = _product(queries.swapaxes(1, 2), as_floats(keys).mT)
-    scores = jnp.where(allowed[:, None], scores, -jnp.inf)
-    top = jnp.maximum(scores.max(-1, keepdims=True), jnp.finfo(jnp.float32).min)
-    weights = jnp.exp(scores - lax.stop_gradient(top))
-    mixed = _product(weights.astype(queries.dtype), as_floats(values))
-    # The top score weighs 1, so a total is below that only if nothing was seen.
-    mixed /= jnp.maximum(weights.sum(-1, keepdims=True), 0.5)
-    return mixed.swapaxes(1, 2).astype(queries.dtype)
+    return _result(_cached_softmax(queries, keys, values, allowed), queries.dtype)
+
+
+_attend_on_gpu = fusions.fused(functools.partial(_attend, attention=xla_attention), fusions.attend)
 
 
 @jax.custom_jvp
-def _fused_attention(*args: Any) -> jax.Array:
-    """On a CPU, the one-token kernel for each token. It reads only the slots that are filled."""
-    return lax.platform_dependent(*args, cpu=_kernel, default=xla_attention)
+def _filled_attention(queries: jax.Array, keys: Any, values: Any, allowed: jax.Array) -> jax.Array:
+    """Reads only the slots that are filled. On a CPU, by the one-token kernel for each token."""
+    args = queries, keys, values, allowed
+    if queries.shape[-1] % 16 or library.unsupported_reason() or cpu.is_explicitly_sharded(*args):
+        return span_attention(*args)
+    return lax.platform_dependent(*args, cpu=_kernel, default=span_attention)
+
+
+def span_attention(queries: jax.Array, keys: Any, values: Any, allowed: jax.Array) -> jax.Array:
+    """The definition, a span at a time, from the first slot that any token sees to the last."""
+    slots = allowed.shape[-1]
+    if jax.export.is_symbolic_dim(slots) or slots <= _SPAN:
+        return xla_attention(queries, keys, values, allowed)
+
+    def read(first: jax.Array) -> Softmax:
+        start = jnp.minimum(first, slots - _SPAN)  # The last span moves back to fit.
+        cut = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=_SPAN)
+        k, v, seen = jax.tree.map(lambda part: cut(part, axis=2), (keys, values, allowed))
+        return _cached_softmax(queries, k, v, seen & (start + jnp.arange(_SPAN) >= first))
+
+    def advance(span: jax.Array, softmax: Softmax) -> Softmax:
+        return _joined(softmax, read(begin + span * _SPAN))
+
+    used = allowed.any((0, 1))
+    begin = used.argmax().astype(jnp.int32)
+    spans = (ends_of(used) - begin + _SPAN - 1) // _SPAN
+    return _result(lax.fori_loop(jnp.int32(1), spans, advance, read(begin)), queries.dtype)
+
+
+def _cached_softmax(queries: jax.Array, keys: Any, values: Any, allowed: jax.Array) -> Softmax:
+    """A slot that is free may hold an earlier sequence's NaN, which a weight of 0 would keep."""
+    values = jnp.where(allowed.any(1)[:, None, :, None], as_floats(values), 0)
+    return _softmax(queries, as_floats(keys), values, allowed)
+
+
+def _softmax(queries: jax.Array, keys: Any, values: Any, allowed: jax.Array) -> Softmax:
+    scores = jnp.where(allowed[:, None], _product(queries.swapaxes(1, 2), keys.mT), -jnp.inf)
+    top = lax.stop_gradient(jnp.maximum(scores.max(-1, keepdims=True), jnp.finfo(jnp.float32).min))
+    weights = jnp.exp(scores - top)
+    mixed = _product(weights.astype(queries.dtype), values)
+    return Softmax(top, weights.sum(-1, keepdims=True), mixed)
+
+
+def _joined(a: Softmax, b: Softmax) -> Softmax:
+    top = jnp.maximum(a.top, b.top)
+    first, second = jnp.exp(a.top - top), jnp.exp(b.top - top)
+    return Softmax(top, first * a.total + second * b.total, first * a.mixed + second * b.mixed)
+
+
+def _result(softmax: Softmax, dtype: Any) -> jax.Array:
+    # The top score weighs 1, so a total is below that only if nothing was seen.
+    return (softmax.mixed / jnp.maximum(softmax.total, 0.5)).swapaxes(1, 2).astype(dtype)
 
 
 def _kernel(queries: jax.Array, keys: Any, values: Any, allowed: jax.Array) -> jax.Array:
@@ -105,7 +176,7 @@ def _kernel(queries: jax.Array, keys: Any, values: Any, allowed: jax.Array) -> j
     return cpu.attend(queries, keys, values, allowed)
 
 
-_fused_attention.defjvp(lambda primals, tangents: jax.jvp(xla_attention, primals, tangents))
+_filled_attention.defjvp(lambda primals, tangents: jax.jvp(xla_attention, primals, tangents))
 
 
 def _product(ours: jax.Array, shared: jax.Array) -> jax.Array:

@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jquant.architectures.description import Architecture
+from jquant.array.ops import cpu
 from jquant.array.ops.rounding import rounded, to_codes
 from jquant.array.serialization import exportable
+from jquant.cpu import library
 from jquant.formats.activations import Activations, CacheRounding
 
 # fp8 is held as its bits, since XLA on a CPU converts a whole fp8 array to update one slot.
@@ -44,12 +46,16 @@ LayerCache = tuple[KeysOrValues, KeysOrValues]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Cache:
-    """A fixed number of slots, which all sequences fill in step. A pytree, made to be donated.
+    """Keys and values, in rows that each have a length of their own. A pytree, made to be donated.
+
+    Its methods are pure, and work under `jit`. There nothing can raise, so `truncate` takes a
+    negative length for zero, `put` passes over a row that is out of range, and `take` gives a full
+    row for it, whose logits are NaN.
 
     Attributes:
         layers: Each layer has arrays of its own, so that an update copies nothing.
-        real: [batch, slots]; whether a slot holds a token, not padding or nothing yet.
-        filled: How many slots are used.
+        real: [batch, slots]; whether a slot holds a token. Earlier releases left gaps for padding.
+        filled: No row reaches past this. Steps that those releases exported write all rows here.
     """
 
     layers: tuple[LayerCache, ...]
@@ -79,7 +85,81 @@ class Cache:
 
     @property
     def slots(self) -> int:
+        """The most tokens that a row can hold."""
         return self.real.shape[1]
+
+    @property
+    def lengths(self) -> jax.Array:
+        """The tokens in each row, as int32 [batch]."""
+        return jnp.sum(self.real, axis=1, dtype=jnp.int32)
+
+    def truncate(self, lengths: ArrayLike) -> "Cache":
+        """Forgets the last tokens of each row. The keys and values are shared, and not copied.
+
+        Args:
+            lengths: How many tokens to keep: one number, or one for each row. Zero frees a row.
+
+        Returns:
+            The shorter cache. A row that is no longer than its number stays as it is.
+        """
+        batch, lengths = self.real.shape[0], _integers("lengths", lengths, 0, 2**31)
+        if lengths.shape not in ((), (batch,)):
+            raise ValueError(f"Give one length or {batch}, one for each row; not {lengths.size}.")
+        real = self.real & (jnp.cumsum(self.real, axis=1, dtype=jnp.int32) <= lengths[..., None])
+        filled = ends_of(real).max()
+        if axes := tuple(jax.typeof(filled).manual_axis_type.varying):  # Inside `shard_map`.
+            filled = lax.pmax(filled, axes)
+        return Cache(self.layers, real, filled)
+
+    def take(self, rows: ArrayLike) -> "Cache":
+        """Copies some rows.
+
+        Args:
+            rows: Their numbers, in any order. One that repeats shares a prefix among several rows.
+
+        Returns:
+            A cache with a row for each number.
+        """
+        rows = self._rows(rows)
+
+        def taken(part: jax.Array) -> jax.Array:
+            part = jnp.asarray(part)
+            return part.at[rows].get(mode="fill", out_sharding=_sharding(part, whole_batch=True))
+
+        # Even `filled` is a copy, so that either cache can be donated.
+        return Cache(jax.tree.map(taken, self.layers), taken(self.real), jnp.copy(self.filled))
+
+    def put(self, rows: ArrayLike, other: "Cache") -> "Cache":
+        """Replaces some rows. Under `jit`, with this cache donated, only those are written.
+
+        Args:
+            rows: Their numbers.
+            other: A cache of the same model, with a row for each number or one for all. It may
+                have fewer slots.
+
+        Returns:
+            This cache, with the other's rows in their places.
+        """
+        rows = self._rows(rows)
+        _check_fit(self, rows.shape[0], other)
+
+        def placed(part: jax.Array, new: jax.Array) -> jax.Array:
+            part = jnp.asarray(part)
+            places = part.at[rows, :, : other.slots] if part.ndim > 2 else part.at[rows]
+            return places.set(new, mode="drop", out_sharding=_sharding(part))
+
+        real = jnp.pad(other.real, [(0, 0), (0, self.slots - other.slots)])
+        layers = jax.tree.map(placed, self.layers, other.layers)
+        return Cache(layers, placed(self.real, real), jnp.maximum(self.filled, other.filled))
+
+    def _rows(self, rows: ArrayLike) -> jax.Array:
+        batch = self.real.shape[0]
+        return jnp.atleast_1d(_integers("rows", rows, -batch, batch))
+
+
+def ends_of(real: Any) -> jax.Array:
+    """The slot after each row's last true one."""
+    return jnp.where(real, jnp.arange(1, real.shape[-1] + 1, dtype=jnp.int32), 0).max(-1)
 
 
 def uncached(model: Architecture, rounding: CacheRounding | None) -> list[LayerCache | None]:
@@ -91,18 +171,18 @@ def uncached(model: Architecture, rounding: CacheRounding | None) -> list[LayerC
     return [(Rounded(rounding.how, None, k), Rounded(rounding.how, None, v)) for k, v in peaks]
 
 
-def extend(held: KeysOrValues, new: jax.Array, start: jax.Array) -> KeysOrValues:
-    """With these keys or values [batch, kv heads, tokens, depth] from slot `start` on."""
+def extend(held: KeysOrValues, new: jax.Array, slots: jax.Array) -> KeysOrValues:
+    """With these keys or values [batch, kv heads, tokens, depth] in `slots` [batch, tokens]."""
     if not isinstance(held, Rounded):
-        return write(held, new, start, axis=2)
+        return _write(held, new, slots)
     wide, how = new.astype(jnp.float32), held.how
     peaks = held.peaks[:, :, :1] if how.is_static else jnp.abs(wide).max(-1, keepdims=True)
     if held.codes is None:
         return rounded(wide, peaks, how).astype(new.dtype)
     codes = to_codes(wide, peaks, how)[0]
     codes = codes.astype(jnp.float8_e4m3fn).view(jnp.uint8) if how.format == "fp8" else codes
-    codes = write(held.codes, codes, start, axis=2)
-    return Rounded(how, codes, held.peaks if how.is_static else write(held.peaks, peaks, start, 2))
+    codes = _write(held.codes, codes, slots)
+    return Rounded(how, codes, held.peaks if how.is_static else _write(held.peaks, peaks, slots))
 
 
 def as_floats(held: KeysOrValues) -> jax.Array:
@@ -112,6 +192,58 @@ def as_floats(held: KeysOrValues) -> jax.Array:
     return codes.astype(jnp.float32) * (held.peaks / held.how.top)
 
 
-def write(stored: jax.Array, new: jax.Array, start: jax.Array, axis: int) -> jax.Array:
-    new = new.astype(stored.dtype)
-    return lax.dynamic_update_slice_in_dim(stored, new, start, axis, allow_negative_indices=False)
+def _write(stored: jax.Array, new: jax.Array, slots: jax.Array) -> jax.Array:
+    """A slot past the end is passed over."""
+    args = stored, new.astype(stored.dtype), slots
+    has_kernel = stored.dtype == jnp.bfloat16 and not library.unsupported_reason()
+    return (_fused_write if has_kernel and not cpu.is_explicitly_sharded(args) else _scatter)(*args)
+
+
+@jax.custom_jvp
+def _fused_write(*args: jax.Array) -> jax.Array:
+    return lax.platform_dependent(*args, cpu=cpu.write_slots, default=_scatter)
+
+
+_fused_write.defjvp(lambda primals, tangents: jax.jvp(_scatter, primals, tangents))
+
+
+def _scatter(stored: jax.Array, new: jax.Array, slots: jax.Array) -> jax.Array:
+    numbers = lax.ScatterDimensionNumbers(
+        update_window_dims=(1, 3),
+        inserted_window_dims=(2,),
+        scatter_dims_to_operand_dims=(2,),
+        operand_batching_dims=(0,),
+        scatter_indices_batching_dims=(0,),
+    )
+    return lax.scatter(stored, slots[..., None], new, numbers, mode="drop")
+
+
+def _sharding(part: jax.Array, whole_batch: bool = False) -> Any:
+    """On Explicit mesh axes, indexing must be told how its result lies."""
+    sharding = jax.typeof(part).sharding
+    if not any(sharding.spec):
+        return None
+    return sharding.update(spec=jax.P(None, *sharding.spec[1:])) if whole_batch else sharding
+
+
+def _integers(name: str, value: Any, least: int, end: Any) -> jax.Array:
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    array = jnp.asarray(value) if is_traced else np.asarray(value)
+    if array.dtype.kind not in "iu" or array.ndim > 1 or not array.size:
+        raise ValueError(f"{name} must be an integer or a list of them, not {value!r:.80}.")
+    if not is_traced and (outside := array[(array < least) | (array >= end)]).size:
+        raise ValueError(f"{name} must be from {least} to {end - 1}, not {outside[0]}.")
+    return jnp.asarray(array, jnp.int32)
+
+
+def _check_fit(cache: Cache, count: int, other: Any) -> None:
+    def kind(layers: Any) -> Any:
+        return jax.tree.map(lambda part: (part.shape[1::2], part.dtype.name), layers)
+
+    if not isinstance(other, Cache) or kind(other.layers) != kind(cache.layers):
+        raise ValueError("put takes a cache of the same model, from its init_cache or take.")
+    if other.real.shape[0] not in (1, count) or other.slots > cache.slots:
+        raise ValueError(
+            f"A cache of {other.real.shape[0]} rows of {other.slots} slots does not fit {count} "
+            f"rows of {cache.slots}. Give it one row or {count}, and no more slots."
+        )

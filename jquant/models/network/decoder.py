@@ -1,19 +1,21 @@
 """A whole model: its body, its cache and its head."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jquant.array import has_packed
-from jquant.models.network.attention import mask_of, positions_of
-from jquant.models.network.cache import Cache, uncached, write
+from jquant.models.network.attention import Mask, allowed_slots, positions_of
+from jquant.models.network.cache import Cache, ends_of, uncached
 from jquant.models.network.layers import Part, Settings
+from jquant.models.network.programs import program
 from jquant.models.network.transformer import Body
 from jquant.utils.forks import check_not_forked
+
+OUTPUTS = "logits", "last", "hidden"
 
 
 def cache_dtype(settings: Settings, params: Any) -> np.dtype:
@@ -25,34 +27,77 @@ def cache_dtype(settings: Settings, params: Any) -> np.dtype:
 class Decoder(Part):
     @nn.compact
     def __call__(
-        self, ids: jax.Array, real: jax.Array, cache: Cache | None, last_only: bool = False
+        self,
+        ids: jax.Array,
+        real: jax.Array,
+        cache: Cache | None,
+        output: str = "logits",
+        lengths: jax.Array | None = None,
     ) -> tuple[jax.Array, Cache | None]:
-        """Float32 logits for ids [batch, tokens], of which `real` marks all but the padding."""
-        model, tokens, ids = self.model, ids.shape[1], jnp.where(real, ids, 0)
-        start = jnp.int32(0) if cache is None else cache.filled
-        real = real if cache is None else write(cache.real, real, start, axis=1)
-        positions = lax.dynamic_slice_in_dim(positions_of(real), start, tokens, axis=1)
-        masks = {window: mask_of(real, start, tokens, window) for window in set(model.windows)}
+        """One of `OUTPUTS` for ids [batch, tokens], of which `real` marks all but the padding.
 
+        If these are only a part of the prompts, `lengths` [batch] has the whole ones'.
+        """
+        model, ids = self.model, jnp.where(real, ids, 0)
+        place = _alone(real) if cache is None else _after(cache, real)
+        masks = {window: place.mask(window) for window in set(model.windows)}
         body = Body(model, self.settings, name=self.family.body)
         caches = self.no_cache() if cache is None else cache.layers
-        x, table, layers = body(ids, positions, [masks[w] for w in model.windows], caches)
-        x = x[:, -1:] if last_only else x
-        # Nothing can raise under `jit`, and an overfull cache or context must not go unnoticed.
-        overrun = (start + tokens > real.shape[1]) | (positions.max() >= model.context)
-        x = jnp.where(overrun, jnp.nan, x)
-        logits = self.head(x, table).astype(jnp.float32)
-        return logits, None if cache is None else Cache(tuple(layers), real, start + tokens)
+        lengths = place.positions.max(1) + 1 if lengths is None else lengths
+        x, table, layers = body(
+            ids, place.positions, lengths, [masks[window] for window in model.windows], caches
+        )
+        x = self.without_padding(x, place.real)
+        if output == "last":
+            x = jnp.take_along_axis(x, (ends_of(real) - 1)[:, None, None], 1, mode="clip")
+        # Nothing can raise under `jit`, and an overfull row or context must not go unnoticed.
+        overrun = (place.slots >= place.held.shape[1]) | (place.positions >= model.context)
+        x = jnp.where((real & overrun).any(1)[:, None, None], jnp.nan, x)
+        result = x if output == "hidden" else self.head(x, table).astype(jnp.float32)
+        if cache is None:
+            return result, None
+        filled = jnp.minimum(cache.filled + ids.shape[1], jnp.int32(cache.slots))
+        return result, Cache(tuple(layers), place.held, filled)
 
     @nn.nowrap
     def empty_cache(self, params: Any, batch: int, slots: int) -> Cache:
         check_not_forked()
         dtype = cache_dtype(self.settings, params)
-        return _empty_cache(self.model, batch, slots, dtype, self.settings.kv_cache)
+        return program(Cache.empty, self.model, batch, slots, dtype, self.settings.kv_cache)()
 
     @nn.nowrap
     def no_cache(self) -> list[Any]:
         return uncached(self.model, self.settings.kv_cache)
 
 
-_empty_cache = jax.jit(Cache.empty, static_argnums=(0, 1, 2, 3, 4))
+class _Placement(NamedTuple):
+    """Where new tokens go. All but `held` are [batch, tokens].
+
+    Attributes:
+        held: [batch, slots]; which slots hold a token, once these are in.
+        real: As in `Mask`.
+    """
+
+    held: jax.Array
+    slots: jax.Array
+    positions: jax.Array
+    real: jax.Array | None
+
+    def mask(self, window: int | None) -> Mask:
+        allowed = allowed_slots(self.held, self.slots, self.positions, window)
+        if self.real is None:
+            return Mask(allowed, self.slots)
+        slots = jnp.where(self.real, self.slots, self.held.shape[1])
+        return Mask(allowed & self.real[..., None], slots, self.real)
+
+
+def _alone(real: jax.Array) -> _Placement:
+    return _Placement(real, jnp.arange(real.shape[1])[None], positions_of(real), None)
+
+
+def _after(cache: Cache, real: jax.Array) -> _Placement:
+    """Each row's tokens follow its own last one, and its padding takes no slot."""
+    ends, every = ends_of(cache.real)[:, None], jnp.arange(cache.slots)
+    added = (every >= ends) & (every < ends + real.sum(1, keepdims=True))
+    positions = positions_of(real, cache.lengths[:, None])
+    return _Placement(cache.real | added, positions_of(real, ends), positions, real)

@@ -85,6 +85,10 @@ class Part(nn.Module):
             return _fused_norm(self.model.epsilon)(x, branch, scale)
         return (x := x + branch), self.normalize(role, x)
 
+    def without_padding(self, x: jax.Array, real: jax.Array | None) -> jax.Array:
+        """x [batch, tokens, features] with -0 at padding: rows that the CPU's products skip."""
+        return x if real is None or self.settings.on_gpu else jnp.where(real[..., None], x, -0.0)
+
     def look_up(self, role: str, ids: jax.Array) -> tuple[jax.Array, nn.Embed]:
         """The rows of a table, and its layer."""
         split, table = self.settings.split, self._embedding(self._name(role))

@@ -28,24 +28,30 @@ class MeshDecoder(Decoder):
     """Gives every device all the logits, so that each process can read them and sample alike."""
 
     def __call__(
-        self, ids: jax.Array, real: jax.Array, cache: Cache | None, last_only: bool = False
+        self,
+        ids: jax.Array,
+        real: jax.Array,
+        cache: Cache | None,
+        output: str = "logits",
+        lengths: jax.Array | None = None,
     ) -> tuple[jax.Array, Cache | None]:
         split, params = self.split, self.variables["params"]
         batch = _batch_axes(split, params, len(ids))
         rows = cuts.evenly(batch, placement.device_count(split.mesh, batch), len(ids), OUTPUTS)
         narrow = _ShardDecoder(split.narrow, self.settings, parent=None)
 
-        def on_device(params: Any, ids: jax.Array, *args: Any) -> Any:
+        def on_device(params: Any, ids: jax.Array, real: Any, cache: Any, lengths: Any) -> Any:
             params = _local_tables_and_head(split, params, ids)
-            logits, cache = narrow.apply({"params": params}, ids, *args, last_only)
-            return per_device.gathered(
-                per_device.gathered(logits, split.along["vocabulary"]), rows, -3
-            ), cache
+            result, cache = narrow.apply({"params": params}, ids, real, cache, output, lengths)
+            if output != "hidden":
+                result = per_device.gathered(result, split.along["vocabulary"])
+            return per_device.gathered(result, rows, -3), cache
 
-        held = None if cache is None else _cache_specs(split, cache, batch)
+        held, each = None if cache is None else _cache_specs(split, cache, batch), spec_of([batch])
         specs = traverse_util.path_aware_map(functools.partial(_specs, split), params)
-        ins, outs = (specs, spec_of([batch]), spec_of([batch]), held), (PartitionSpec(), held)
-        return ops.mapped(on_device, split.mesh.abstract_mesh, ins, outs)(params, ids, real, cache)
+        ins = specs, each, each, held, None if lengths is None else each
+        step = ops.mapped(on_device, split.mesh.abstract_mesh, ins, (PartitionSpec(), held))
+        return step(params, ids, real, cache, lengths)
 
     @property
     def split(self) -> Split:

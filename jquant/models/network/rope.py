@@ -9,9 +9,12 @@ from jquant.architectures.rope import Rope
 Rotation = tuple[jax.Array, jax.Array]
 
 
-def rotation_of(rope: Rope, positions: jax.Array) -> Rotation:
-    """Cosines and sines for positions [batch, length], as [batch, length, 1, depth / 2]."""
-    length = positions.max(-1, keepdims=True)[..., None, None] + 1
+def rotation_of(rope: Rope, positions: jax.Array, lengths: jax.Array) -> Rotation:
+    """Cosines and sines for positions [batch, length], as [batch, length, 1, depth / 2].
+
+    Some scalings depend on the `lengths` [batch] of the sequences.
+    """
+    length = lengths[:, None, None, None]
     angles = positions[..., None, None].astype(jnp.float32) * _frequencies(rope, length)
 
     def turn(angles: jax.Array) -> Rotation:

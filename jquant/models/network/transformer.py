@@ -32,13 +32,13 @@ class Attention(Part):
         mask: Mask,
         cache: LayerCache | None,
     ) -> tuple[jax.Array, LayerCache | None]:
-        q, k, v = self._heads(x)
+        q, k, v = self._heads(self.without_padding(x, mask.real))
         if self.model.qk_norm:
             q, k = self.normalize("attn_q_norm", q), self.normalize("attn_k_norm", k)
         if rotation is not None:
             q, k = rotate(q, rotation), rotate(k, rotation)
         mixed, cache = attend(q * scale, k, v, mask, cache, self.settings)
-        return self.project_back(mixed, "attn_output"), cache
+        return self.project_back(self.without_padding(mixed, mask.real), "attn_output"), cache
 
     def _heads(self, x: jax.Array) -> list[jax.Array]:
         """Queries, keys and values, each [batch, tokens, its heads, depth]."""
@@ -50,12 +50,15 @@ class Attention(Part):
 
 class Mlp(Part):
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, real: jax.Array | None) -> jax.Array:
         activation = _FUNCTIONS[ACTIVATIONS[self.model.activation]]
-        if not self.family.has("ffn_gate"):
-            return self.project_back(activation(self.project(x, "ffn_up")[0]), "ffn_down")
-        gate, up = self.project(x, "ffn_gate", "ffn_up")
-        return self.project_back(activation(gate) * up, "ffn_down")
+        x = self.without_padding(x, real)
+        if self.family.has("ffn_gate"):
+            gate, up = self.project(x, "ffn_gate", "ffn_up")
+            x = activation(gate) * up
+        else:
+            x = activation(self.project(x, "ffn_up")[0])
+        return self.project_back(self.without_padding(x, real), "ffn_down")
 
 
 class Block(Part):
@@ -76,7 +79,7 @@ class Block(Part):
         x, normed = self.add_and_normalize("attn_norm", x, branch)
         branch, cache = attention(normed, rotation, scale, mask, cache)
         x, normed = self.add_and_normalize("ffn_norm", x, branch)
-        return mlp(normed), x, cache
+        return mlp(normed, mask.real), x, cache
 
 
 class Body(Part):
@@ -87,6 +90,7 @@ class Body(Part):
         self,
         ids: jax.Array,
         positions: jax.Array,
+        lengths: jax.Array,
         masks: Sequence[Mask],
         caches: Sequence[LayerCache | None],
     ) -> tuple[jax.Array, nn.Embed, list[LayerCache]]:
@@ -94,7 +98,7 @@ class Body(Part):
         branch, table = self.look_up("token_embd", ids)
         learned = self.family.has("position_embd")
         x = self.look_up("position_embd", positions)[0] if learned else jnp.zeros_like(branch)
-        rotation = None if model.rope is None else rotation_of(model.rope, positions)
+        rotation = None if model.rope is None else rotation_of(model.rope, positions, lengths)
         block = Block(model, self.settings, parent=None)
         for name, *own in zip(block_keys(model), model.score_scales, masks, caches, strict=True):
             branch, x, cache = self.block(block, name, branch, x, rotation, *own)

@@ -12,10 +12,6 @@ from jquant.array.ops.gpu import primitive, support
 from jquant.array.ops.gpu.primitive import Function
 from jquant.utils.errors import notice_once
 
-# Past these, reading the cache once for each head costs more than XLA's launches do.
-_MOST_SLOTS = 2048
-_MOST_HEADS = 256
-
 
 def fused(definition: Function, kernel: Function) -> Callable[..., Any]:
     """The kernel where it can run. Elsewhere, and under `vmap` and `grad`, the definition."""
@@ -51,12 +47,10 @@ def _choose(definition: Function, kernel: Function, reason: str | None, *types: 
 
 
 def attends(queries: jax.Array, keys: jax.Array) -> bool:
-    """Whether `attend` serves these queries [batch, tokens, heads, depth], and is faster."""
+    """Whether `attend` serves these queries [batch, tokens, heads, depth]."""
     if support.is_symbolic((*queries.shape, *keys.shape)):
         return False
-    batch, tokens, heads, depth = queries.shape
-    small = batch * heads <= _MOST_HEADS and 16 <= keys.shape[2] <= _MOST_SLOTS
-    return small and tokens == 1 and depth in (64, 128)
+    return keys.shape[2] >= 16 and queries.shape[1] == 1 and queries.shape[3] in (64, 128)
 
 
 def attend(
@@ -66,7 +60,8 @@ def attend(
     from pallas_kernels import attention
 
     new = jnp.concatenate([queries, keys, values], axis=2)[:, 0]
-    mixed, *held = attention.attend(new, *cache, mask.allowed[:, 0], mask.start, support.card())
+    allowed, slots = mask.allowed[:, 0], mask.slots[:, 0]
+    mixed, *held = attention.attend(new, *cache, allowed, slots, support.card())
     return mixed.reshape(len(new), 1, -1), tuple(held)
 
 

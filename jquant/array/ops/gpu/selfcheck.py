@@ -63,11 +63,11 @@ def _failure(measure: Callable[..., float], case: Hashable, bound: float) -> str
 
 
 def _difference(case: Any, device: jax.Device) -> float:
-    """With masks that allow all, and indices that are clamped to the last place."""
+    """With masks that allow all, and indices that are 1."""
     (kernel, definition, tree, shapes), rng = case, np.random.default_rng(0)
 
     def drawn(like: jax.ShapeDtypeStruct) -> np.ndarray:
-        values = rng.standard_normal(like.shape, np.float32) / 2 if _is_float(like) else 2**30
+        values = rng.standard_normal(like.shape, np.float32) / 2 if _is_float(like) else 1
         return np.broadcast_to(values, like.shape).astype(like.dtype)
 
     with jax.default_device(device):

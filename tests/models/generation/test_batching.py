@@ -1,11 +1,15 @@
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import torch
 
 import jquant
-from jquant.models.generation import loop
-from jquant.models.generation.sampling import make_sampler, next_token
+from jquant.models.generation.batching import Batch, slots_for
+from jquant.models.generation.sampling import History, make_sampler, next_token
+from jquant.models.network.programs import program
 from tests.reference import relative_error
 from tests.tiny_models import IDS, greedy, logits, save_tiny
 
@@ -58,15 +62,86 @@ def test_an_overfull_cache_never_passes_for_a_good_one(pair):
     assert np.isnan(jax.jit(lm.apply)(lm.params, IDS, cache)[0]).all()
 
 
-def test_new_lengths_and_settings_compile_nothing(pair):
-    lm, _ = pair
-    lm.generate_ids([[1, 2, 3]], 4, temperature=1.0)
-    before = loop._prefill._cache_size(), loop._decode._cache_size()
-    for length in 1, 9, 64, 65, 200:
-        lm.generate_ids(
-            [[7] * length], length % 40 + 2, [3], temperature=0.5, top_k=length, top_p=0.9
-        )
-    assert (loop._prefill._cache_size(), loop._decode._cache_size()) == before
+@pytest.fixture
+def compiled():
+    """The names of the programs that have been compiled since."""
+    names = []
+
+    def note(event, seconds, fun_name=None, **_):
+        names.extend([fun_name] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(note)
+
+
+def test_new_sizes_and_settings_compile_nothing(tmp_path, compiled):
+    save_tiny(tmp_path, num_hidden_layers=1)
+    lm = jquant.load_model(tmp_path)
+    lm.generate_ids([[1, 2, 3]] * 8, 4)
+    assert "jit(decode)" in compiled
+    compiled.clear()
+    for batch, length in (5, 1), (6, 64), (7, 65), (30, 200):
+        settings = dict(temperature=length % 2, top_k=length, top_p=0.9, repetition_penalty=batch)
+        lm.generate_ids([[7] * length] * batch, length % 40 + 2, [3], max_batch=7, **settings)
+    assert compiled == []
+    assert {slots_for(n) for n in range(1, 9000)} == {
+        512,
+        1024,
+        1536,
+        2048,
+        3072,
+        4096,
+        6144,
+        8192,
+        12288,
+    }
+
+
+def test_a_program_is_freed_when_it_is_dropped():
+    def live():
+        return len(jax.devices()[0].client.live_executables())
+
+    program(lambda x: x * 3)(np.ones(3))
+    gc.collect()
+    before = live()
+    for size in range(program.cache_info().maxsize):
+        program(abs, sizes=size)
+    gc.collect()
+    assert live() < before
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_a_finished_rows_place_goes_to_the_next_prompt(pair, together, monkeypatch):
+    lm, reference = pair
+    monkeypatch.setattr(Batch, "_reads_together", lambda *_: together)
+    prompts = [IDS.ravel()[start:].tolist() * 2 for start in (0, 47, 20, 40, 5, 33)]
+    counts = [3, 20, 1, 0, 7, 9]
+    want = [greedy(reference, prompt, count) for prompt, count in zip(prompts, counts, strict=True)]
+    got = lm.generate_ids(prompts, counts, max_batch=2)
+    assert got.tolist() == [row + [-1] * (20 - len(row)) for row in want]
+    runs = lm._batch(lm._requests(prompts, counts), (), {}, max_batch=2)
+    # The answer of 20 keeps one row throughout, and those of 9, 7, 3 and 1 follow in the other.
+    assert [{n: len(ids) for n, ids in run.items()} for run in runs] == [
+        *({1: 1, 5: 1}, {1: 8, 5: 8}, {4: 1}, {1: 6, 4: 6}, {0: 1}, {1: 2, 0: 2}, {2: 1}, {1: 3})
+    ]
+
+
+def test_a_sample_does_not_depend_on_the_queue(pair):
+    prompts, settings = [[5, 6]] * 3, dict(temperature=1.5, repetition_penalty=1.3, seed=4)
+    alone, paired = (pair[0].generate_ids(prompts, 12, max_batch=n, **settings) for n in (1, 2))
+    assert alone.tolist() == paired.tolist()
+    assert len(set(map(tuple, alone))) == 3
+
+
+@pytest.mark.parametrize("penalty", [1.6, 0.7])
+def test_a_repetition_penalty_is_transformers(pair, penalty):
+    lm, reference = pair
+    options = dict(max_new_tokens=20, repetition_penalty=penalty)
+    ids = torch.tensor(IDS)
+    want = reference.generate(ids, attention_mask=ids >= 0, eos_token_id=None, **options)[:, 24:]
+    assert lm.generate_ids(IDS, **options).tolist() == want.tolist()
+    assert lm.generate_ids(IDS, 20).tolist() != want.tolist()
 
 
 def test_stop_ids(pair):
@@ -104,24 +179,30 @@ def test_a_seed_repeats_a_sample(pair):
 
 
 @pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p", "odds"),
+    ("temperature", "settings", "odds"),
     [
-        (1.0, None, None, [1, 4, 2, 3]),
-        (0.5, None, None, [1, 16, 4, 9]),
-        (1.0, 3, None, [0, 4, 2, 3]),
-        (1.0, 1, None, [0, 1, 0, 0]),
-        (1.0, None, 0.65, [0, 4, 0, 3]),
-        (1.0, 3, 0.75, [0, 4, 0, 3]),
-        (1.0, None, 1e-9, [0, 1, 0, 0]),
-        (1.0, None, 1e-40, [0, 1, 0, 0]),
-        (1e-300, 10**400, 1e-300, [0, 1, 0, 0]),
-        (1e300, np.int8(3), jnp.float32(1), [0, 1, 1, 1]),
-        (0.0, None, None, [0, 1, 0, 0]),
+        (1.0, {}, [1, 4, 2, 3]),
+        (0.5, {}, [1, 16, 4, 9]),
+        (1.0, dict(top_k=3), [0, 4, 2, 3]),
+        (1.0, dict(top_k=1), [0, 1, 0, 0]),
+        (1.0, dict(top_p=0.65), [0, 4, 0, 3]),
+        (1.0, dict(top_k=3, top_p=0.75), [0, 4, 0, 3]),
+        (1.0, dict(top_p=1e-9), [0, 1, 0, 0]),
+        (1.0, dict(top_p=1e-40), [0, 1, 0, 0]),
+        (1e-300, dict(top_k=10**400, top_p=1e-300), [0, 1, 0, 0]),
+        (1e300, dict(top_k=np.int8(3), top_p=jnp.float32(1)), [0, 1, 1, 1]),
+        (0.0, {}, [0, 1, 0, 0]),
+        (1.0, dict(min_p=0.4), [0, 4, 2, 3]),
+        (0.5, dict(min_p=0.4), [0, 16, 0, 9]),
+        (1.0, dict(min_p=1), [0, 1, 0, 0]),
+        (1.0, dict(min_p=0.4, top_p=0.75), [0, 4, 2, 3]),
+        (1.0, dict(repetition_penalty=2), [1, 2, 2, 3]),
     ],
 )
-def test_sampled_frequencies(temperature, top_k, top_p, odds):
-    rows = jnp.log(jnp.tile(jnp.array([1.0, 4, 2, 3]), (20_000, 1)))
-    tokens = jax.jit(next_token)(rows, make_sampler(temperature, top_k, top_p, seed=0), 5)
+def test_sampled_frequencies(temperature, settings, odds):
+    rows = np.log(np.tile(np.float32([1, 4, 2, 3]), (20_000, 1)))
+    history = History(np.zeros(len(rows), np.uint32), np.arange(len(rows)), rows == rows.max())
+    tokens = jax.jit(next_token)(rows, make_sampler(temperature, **settings), history)
     frequencies, want = np.bincount(tokens, minlength=4) / len(rows), np.divide(odds, sum(odds))
     np.testing.assert_allclose(frequencies, want, atol=0.015)
     assert not frequencies[want == 0].any()
@@ -146,6 +227,11 @@ def test_sampled_frequencies(temperature, top_k, top_p, odds):
         (lambda lm: lm.generate_ids([[1]], temperature=1, top_k=True), "top_k must be an integer"),
         (lambda lm: lm.generate_ids([[1]], 2.5), "max_new_tokens must be an integer"),
         (lambda lm: lm.generate_ids([[1]], stop_ids=[[2], [3, 4]]), "stop_ids must list"),
+        (lambda lm: lm.generate_ids([[1]], [2, 3]), "2 numbers for 1 prompts"),
+        (lambda lm: lm.generate_ids([[1]], max_batch=0), "max_batch must be an integer from 1"),
+        (lambda lm: lm.generate_ids([[1]], temperature=1, min_p=2), "min_p must be"),
+        (lambda lm: lm.generate_ids([[1]], repetition_penalty=0), "repetition_penalty must be"),
+        (lambda lm: lm.apply(lm.params, [[1]], output="lst"), "Did you mean 'last'"),
         (lambda lm: lm.generate_ids(None), "batch of prompts"),
         (lambda lm: lm.logits([[1], [2, 3]]), "rows of one length"),
         (lambda lm: lm.logits([[1]], mask="all"), "mask must be"),

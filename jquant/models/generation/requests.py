@@ -1,0 +1,92 @@
+"""What is asked of generation, checked."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jquant.architectures.description import Architecture
+from jquant.models.generation.sampling import checked_integer
+
+
+@dataclasses.dataclass
+class Request:
+    """A prompt and its answer.
+
+    Attributes:
+        count: The most tokens that the answer may have.
+        cached: How many of the prompt's first tokens are in the cache already.
+    """
+
+    prompt: list[int]
+    count: int
+    cached: int = 0
+    answer: list[int] = dataclasses.field(default_factory=list)
+
+    @property
+    def left(self) -> int:
+        return self.count - len(self.answer)
+
+    def end(self) -> None:
+        """Frees its row, and keeps the answer as it is."""
+        self.count = len(self.answer)
+
+
+def requests_of(model: Architecture, ids: Any, max_new_tokens: Any) -> list[Request]:
+    ids = list(ids) if isinstance(ids, Iterator) else ids
+    prompts = [as_array(prompt) for prompt in ids] if np.iterable(ids) else []
+    if not prompts or any(prompt.ndim != 1 or not prompt.size for prompt in prompts):
+        raise ValueError(
+            f"Give a batch of prompts, none empty, such as [[1, 2, 3]]; got {ids!r:.80}."
+        )
+    requests = []
+    for prompt, count in zip(prompts, _counts(max_new_tokens, len(prompts)), strict=True):
+        check_length(model, len(prompt), count)
+        requests.append(Request(checked_ids(prompt, model.vocabulary).tolist(), count))
+    return requests
+
+
+def listed_ids(name: str, ids: Any, vocabulary: int) -> list[int]:
+    array = as_array(list(ids) if np.iterable(ids) and not hasattr(ids, "shape") else ids)
+    if array.ndim != 1:
+        raise ValueError(f"{name} must list ids, such as [2] or (), not be {ids!r:.80}.")
+    return checked_ids(array, vocabulary).tolist()
+
+
+def checked_ids(ids: np.ndarray, vocabulary: int) -> np.ndarray:
+    if ids.size and not np.issubdtype(ids.dtype, np.integer):
+        raise ValueError(f"Token ids must be integers, not {ids.dtype}.")
+    if (outside := ids[(ids < 0) | (ids >= vocabulary)]).size:
+        raise ValueError(
+            f"The token id {outside[0]} is outside the model's vocabulary, 0 to {vocabulary - 1}. "
+            "Use the model's own tokenizer."
+        )
+    return ids.astype(np.int32)
+
+
+def check_length(model: Architecture, length: int, new: int = 0) -> None:
+    if length + new > model.context:
+        raise ValueError(
+            f"A prompt of {length} tokens{f' and {new} new ones' if new else ''} would exceed "
+            f"the model's context of {model.context}. Shorten it"
+            f"{', or ask for fewer new tokens' if new else ''}."
+        )
+
+
+def as_array(value: Any) -> np.ndarray:
+    """Ragged lists give an array of no axis, as do None and text."""
+    try:
+        return np.asarray(value)
+    except ValueError:
+        return np.array(None)
+
+
+def _counts(given: Any, prompts: int) -> Sequence[int]:
+    counts = list(given) if np.iterable(given) and not isinstance(given, str) else [given] * prompts
+    if len(counts) != prompts:
+        raise ValueError(
+            f"max_new_tokens has {len(counts)} numbers for {prompts} prompts. Give one number, or "
+            "one for each prompt."
+        )
+    return [checked_integer("max_new_tokens", count, least=0) for count in counts]
