@@ -16,12 +16,15 @@ import torch
 import jquant
 import torch_bridge
 from jquant.cli import commands
+from jquant.models.generation.chat import Chat
 from jquant.models.language_model import LanguageModel
+from jquant.models.network.cache import Cache
 from tests.tiny_models import letter_tokenizer, save_tiny
 
 ROOT = Path(__file__).parents[1]
 # What an example may use without importing it, and the folder of a model that it may open.
 IMPORTS = dict(jax=jax, jnp=jnp, jquant=jquant, torch=torch, torch_bridge=torch_bridge)
+RESULTS = {"lm": LanguageModel, "chat": Chat, "cache": Cache}
 TINY_MODEL = "tiny-llama"
 NEED_EXAMPLES = """
     jquant.quantize jquant.dequantize jquant.matmul jquant.take jquant.Scheme jquant.QuantConfig
@@ -51,7 +54,7 @@ ARGUMENTS = public_arguments()
 def resolve(name):
     parent, _, last = name.rpartition(".")
     if not parent:
-        return LanguageModel if name == "lm" else importlib.import_module(name)
+        return RESULTS.get(name) or importlib.import_module(name)
     return getattr(resolve(parent), last, None) or importlib.import_module(name)
 
 

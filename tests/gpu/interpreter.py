@@ -9,7 +9,7 @@ from unittest import mock
 import jax
 
 from jquant.array.ops.gpu import primitive, support
-from jquant.models.generation import loop
+from jquant.models.generation import batching
 from pallas_kernels.tiles import Card
 
 # The interpreter blocks one of XLA's threads for each warpgroup, and a small machine has too few.
@@ -52,7 +52,7 @@ def as_a_card(card=HOPPER):
         mock.patch.object(primitive, "call", in_a_callback),
         mock.patch.object(support, "card", return_value=card),
         mock.patch.object(support, "can_run", return_value=False),
-        mock.patch.object(loop, "_DEFAULT_CHUNK", 16),  # Each row of padding costs time.
+        mock.patch.object(batching, "_DEFAULT_CHUNK", 16),  # Each row of padding costs time.
     ):
         try:
             yield traced

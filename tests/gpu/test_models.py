@@ -9,9 +9,13 @@ import pytest
 
 import jquant
 from benchmarks import gpu_models, random_models
+from jquant.architectures.registry import read_architecture
 from jquant.array.ops.gpu import support
 from jquant.models.generation import steps
 from jquant.models.generation.sampling import History, make_sampler
+from jquant.models.network.attention import Mask, attend
+from jquant.models.network.cache import Cache
+from jquant.models.network.layers import Settings
 from tests.gpu import interpreter
 from tests.gpu.test_dispatch import KERNEL, lowered, on_mesh
 
@@ -72,6 +76,22 @@ def test_a_layer_is_nine_launches_and_only_the_choice_of_a_token_branches(on_a_g
     assert len(re.findall("custom-call.*quantized_matvec", body)) == 3 * 4 + 1
     assert "while" not in more
     assert "custom-call" not in more[more.index("conditional") :]
+
+
+@pytest.mark.compiler
+@pytest.mark.on_jax("newest")
+@pytest.mark.parametrize(("tokens", "rounding"), [(1, None), (1, "int8"), (16, None)])
+def test_attention_makes_no_copy_of_a_long_cache(on_a_gpu, tokens, rounding):
+    from tests.gpu import compiler
+
+    model = read_architecture(random_models.LLAMA_3_8B | dict(num_hidden_layers=1))
+    rounding = jquant.QuantConfig.from_dict({"kv_cache": "int8"})._kv_cache if rounding else None
+    cache = jax.eval_shape(lambda: Cache.empty(model, 8, 8192, jnp.bfloat16, rounding)).layers[0]
+    new = [jax.ShapeDtypeStruct((8, tokens, heads, 128), jnp.bfloat16) for heads in (32, 8, 8)]
+    mask = Mask(np.ones((8, tokens, 8192), bool), np.ones((8, tokens), np.int32))
+    settings = Settings(np.dtype(jnp.bfloat16), "fast", "auto")
+    program = compiler.compile_for("sm_90", lambda *a: attend(*a, settings), *new, mask, cache)
+    assert program.temporary_bytes < 8 * 8 * 8192 * 128 * 2 / 3  # Of the keys alone.
 
 
 @pytest.mark.parametrize("transform", ["vmap", "grad"])
