@@ -19,6 +19,7 @@ from jquant.array.ops.gpu import fusions
 from jquant.array.ops.matmul import Precision
 from jquant.formats.activations import CacheRounding
 from jquant.linen.layers import QuantDense, QuantEmbed, dense_each
+from jquant.models.network.norms import normalize
 from jquant.models.placement.mesh import Split
 from jquant.models.placement.streaming import fetch_block, streamed
 
@@ -73,10 +74,8 @@ class Part(nn.Module):
         return y + params["bias"] if "bias" in params else y
 
     def normalize(self, role: str, x: jax.Array) -> jax.Array:
-        epsilon, dtype, name = self.model.epsilon, self.settings.dtype, self._name(role)
-        if self.family.norm == "layer":
-            return nn.LayerNorm(epsilon, dtype, use_fast_variance=False, name=name)(x)
-        return nn.RMSNorm(epsilon, dtype, name=name)(x)
+        params, centers = self._params(self._name(role)), self.family.norm == "layer"
+        return normalize(x, params, self.model.epsilon, centers).astype(self.settings.dtype)
 
     def add_and_normalize(self, role: str, x: jax.Array, branch: jax.Array) -> Sequence[jax.Array]:
         """`x + branch`, and that through a norm; on a GPU, in one launch."""
@@ -134,8 +133,7 @@ class Part(nn.Module):
 @functools.cache
 def _fused_norm(epsilon: float) -> Callable[..., Sequence[jax.Array]]:
     def definition(x: jax.Array, branch: jax.Array, scale: jax.Array) -> list[Any]:
-        norm = nn.RMSNorm(epsilon, x.dtype, parent=None)
-        return [x := x + branch, norm.apply({"params": {"scale": scale}}, x)]
+        return [x := x + branch, normalize(x, {"scale": scale}, epsilon, centers=False)]
 
     kernel = functools.partial(fusions.add_and_normalize, epsilon=epsilon)
     return fusions.fused(definition, kernel)

@@ -86,6 +86,20 @@ def test_a_cache_with_gaps_from_an_earlier_release_goes_on(pair):
         assert relative_error(got, logits(reference, [A[:8]])[:, length:]) < 1e-5
 
 
+@pytest.mark.parametrize("kind", ["qwen3", "gpt2"])
+def test_a_rows_logits_are_the_same_bits_in_any_batch_and_any_chunks(kind, tmp_path):
+    """Wide enough that XLA would sum the batch's norms in another way."""
+    save_tiny(tmp_path, kind, hidden_size=576, num_hidden_layers=1)
+    lm = jquant.load_model(
+        tmp_path, {"rules": [{"match": "*", "scheme": "int8", "method": "minmax"}]}
+    )
+    whole, _ = lm.apply(lm.params, IDS[:, :8], lm.init_cache(2, 8))
+    cache = lm.init_cache(1, 8)
+    for at in range(8):
+        alone, cache = lm.apply(lm.params, IDS[:1, at : at + 1], cache)
+        np.testing.assert_array_equal(alone[0, 0], whole[0, at])
+
+
 def test_hidden_states(pair):
     lm, reference, _ = pair
     want = reference.model(torch.tensor(IDS)).last_hidden_state.numpy()
