@@ -60,6 +60,13 @@ def test_plain_jax_export_serves_the_xla_implementation(product):
     assert turned.spec == q.T.spec
 
 
+def test_plain_jax_export_serves_a_language_models_step_on_xla(tmp_path):
+    save_tiny(tmp_path, num_hidden_layers=1)
+    lm = jquant.load_model(tmp_path, dtype="bfloat16", implementation="xla")
+    exported = jax.export.export(jax.jit(lm.apply))(lm.params, IDS, lm.init_cache(2, 32))
+    assert "jquant_" not in exported.mlir_module()
+
+
 def test_the_batch_may_be_symbolic(product):
     _, x, q = product
     rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 64"), x.dtype)

@@ -12,8 +12,10 @@ from jquant.utils.errors import printable
 from jquant.utils.textfiles import is_present, read_bytes, read_text
 
 CONFIG = "config.json"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 # What a language model reads.
 COMPANIONS = (
+    TOOL_TEMPLATE,
     "added_tokens.json",
     "chat_template.jinja",
     "generation_config.json",

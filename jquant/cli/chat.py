@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import signal
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -46,8 +47,13 @@ def chat(
         if text == "/clear":
             del conversation.messages[system is not None :]
             continue
+        if text == "/help":
+            click.secho(_HELP, err=True, dim=True)
+            continue
         try:
-            _answer(conversation, text, max_new_tokens, sampling)
+            was_stopped = _answer(conversation, text, max_new_tokens, sampling)
+            if was_stopped and not is_live:
+                raise click.Abort
         except ContextFullError:
             full = f"The model's context of {lm._model.context} tokens is full. /clear empties it."
             if not is_live:
@@ -55,16 +61,31 @@ def chat(
             click.secho(full, err=True, fg="yellow")
 
 
-def _answer(conversation: "Chat", text: str, count: int, sampling: dict[str, Any]) -> None:
-    with contextlib.suppress(KeyboardInterrupt):
+def _answer(conversation: "Chat", text: str, count: int, sampling: dict[str, Any]) -> bool:
+    """Whether Ctrl-C stopped it. The first waits for a step to end, which keeps the cache."""
+    presses = []
+
+    def note(*_: Any) -> None:
+        presses.append(signal.signal(signal.SIGINT, usual))
+
+    usual = signal.signal(signal.SIGINT, note)
+    try:
         for piece in conversation.stream(text, count, **sampling):
             click.echo(printable(piece, keep="\n\t"), nl=False)
+            if presses:
+                break
+    except KeyboardInterrupt:
+        note()
+    finally:
+        signal.signal(signal.SIGINT, usual)
     click.echo()
+    return bool(presses)
 
 
 def _typed() -> Iterator[str]:
     with contextlib.suppress(ImportError):
-        importlib.import_module("readline")  # It gives `input` editing and a history.
+        # It gives `input` editing and a history, and keeps pasted lines as one message.
+        importlib.import_module("readline").parse_and_bind("set enable-bracketed-paste on")
     click.secho(_HELP, err=True, dim=True)
     while True:
         try:

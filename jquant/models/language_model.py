@@ -123,9 +123,10 @@ class LanguageModel:
             ids: One sequence, as a list or an array.
 
         Returns:
-            Its text, in which special tokens print nothing.
+            Its text, in which special tokens and the -1 of `generate_ids` print nothing.
         """
-        return "".join(self._tokenizer.decode(listed_ids("ids", ids, self._model.vocabulary)))
+        ids = listed_ids("ids", ids, self._model.vocabulary, padding=NONE)
+        return "".join(self._tokenizer.decode(ids))
 
     @property
     def stop_ids(self) -> list[int]:

@@ -121,6 +121,7 @@ def test_rows_of_a_cache_and_a_queue(packed, kind):
     assert got[1].lengths.tolist() == [3, 1 + (IDS[1] % 3 > 0).sum()]
     assert share(got[1].layers) == share(empty.layers)
     assert share(got[1].put(1, got[1].take(0)).layers) == share(empty.layers)
+    assert kind == AUTO or share(got[1].take([1, 0]).layers) == share(empty.layers)
     work = [[1, 2, 3], [4], [5, 6]], [4, 2, 3]
     np.testing.assert_array_equal(lm.generate_ids(*work, max_batch=2), one.generate_ids(*work))
 

@@ -157,7 +157,9 @@ def _settings(metadata: Mapping[str, Any]) -> Json:
         raise ValueError(f"its {TEMPLATE} is {template!r:.80}, not text. Fetch it again.")
     ids = {role: _id(keys, name) for name, role in SPECIAL_TOKENS.items() if "tokens" in keys}
     named = {role: None if index is None else keys["tokens"][index] for role, index in ids.items()}
-    return {"chat_template": template, **named}
+    tools = metadata.get(f"{TEMPLATE}.tool_use")
+    both = {"default": template, "tool_use": tools}
+    return {"chat_template": both if isinstance(tools, str) else template, **named}
 
 
 def _usual_ends(added: list[Json]) -> list[int]:

@@ -35,8 +35,14 @@ _SEED_STEP = 0x9E3779B9
 
 def slots_for(length: int) -> int:
     """A power of two, or one and a half times one, in steps of the fewest."""
-    step = max(_power_of_two(length) // 4, _FEWEST_SLOTS)
-    return _round_up(length, step)
+    return _round_up(length, max(_power_of_two(length) // 4, _FEWEST_SLOTS))
+
+
+def rows_for(count: int, devices: int) -> int:
+    """For each device that shares the batch: a power of two, or past 32 one and a half times."""
+    devices = devices if count >= devices else 1
+    most = _power_of_two(each := -(-count // devices))
+    return devices * (most if most <= 32 else _round_up(each, most // 4))
 
 
 class Batch:
@@ -56,7 +62,7 @@ class Batch:
         max_batch: int,
         run: int,
     ) -> None:
-        self._decoder, self._params, self._sampler, self._run = decoder, params, sampler, run
+        self._decoder, self.params, self._sampler, self._run = decoder, params, sampler, run
         self._requests = requests
         self.cache: Any = None
         # The longest answers start first, so that few rows are idle at the end.
@@ -71,7 +77,13 @@ class Batch:
         self._nothing_seen: dict[int, jax.Array] = {}
 
     def __iter__(self) -> Iterator[dict[int, list[int]]]:
-        return hosts.noticing_lost_hosts(self._runs())
+        try:
+            yield from hosts.noticing_lost_hosts(self._runs())
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if "KeyboardInterrupt" not in str(error):
+                raise
+            self.cache = None  # Ctrl-C came while a callback fetched weights, and failed the step.
+            raise KeyboardInterrupt from None
 
     def _runs(self) -> Iterator[dict[int, list[int]]]:
         while True:
@@ -88,7 +100,8 @@ class Batch:
         """Reads the prompts of these requests into their rows."""
         if self.cache is None:
             slots = slots_for(max(len(each.prompt) + each.count for each in self._requests))
-            self.cache = self._decoder.empty_cache(self._params, _power_of_two(self._width), slots)
+            rows = rows_for(self._width, self._decoder.batch_devices)
+            self.cache = self._decoder.empty_cache(self.params, rows, slots)
         if self._reads_together(len(new)):
             tokens, self.cache = self._read(self.cache, new)
             ids = {row: np.asarray(tokens)[row, None] for row in new}
@@ -100,14 +113,14 @@ class Batch:
     def _reads_together(self, count: int) -> bool:
         """Whether one pass over every row beats a pass for each of `count` prompts."""
         rows = len(self.cache.real)
-        if rows == 1 or offloaded_bytes(self._params):
+        if rows == 1 or offloaded_bytes(self.params):
             return True
         return jax.default_backend() != "cpu" and 2 * count > rows
 
     def _read_alone(self, row: int, number: int) -> np.ndarray:
         if self._single is None:
             slots = slots_for(max(len(request.prompt) for request in self._requests))
-            self._single = self._decoder.empty_cache(self._params, 1, slots)
+            self._single = self._decoder.empty_cache(self.params, 1, slots)
         token, self._single = self._read(self._single, {0: number})
         sizes = self._decoder, self.cache.real.shape, self._single.slots
         put = program(steps.put, sizes=sizes, donate=True)
@@ -142,7 +155,7 @@ class Batch:
 
     def _call(self, step: Callable[..., Any], cache: Cache, work: Any, history: History) -> Any:
         compiled = program(step, self._decoder, sizes=cache.real.shape, donate=True)
-        return compiled(self._params, cache, work, self._sampler, history)
+        return compiled(self.params, cache, work, self._sampler, history)
 
     def _history(self, rows: int, numbers: Mapping[int, int]) -> History:
         """A request's draws depend on its number and its own tokens, and not on its row."""
@@ -150,7 +163,9 @@ class Batch:
         for row, number in numbers.items():
             request = self._requests[number]
             seeds[row] = (int(self._sampler.seed) + number * _SEED_STEP) % 2**32
-            draws[row] = _round_up(len(request.prompt), self._chunk) + len(request.answer)
+            # Two turns of a chat may round to the same length, but not have as much cached.
+            first = _round_up(len(request.prompt), self._chunk) + (request.cached << 16)
+            draws[row] = (first + len(request.answer)) % 2**31
         return History(seeds, draws, self._seen(rows, numbers))
 
     def _seen(self, rows: int, numbers: Mapping[int, int]) -> Any:

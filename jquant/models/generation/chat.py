@@ -43,6 +43,10 @@ class Chat:
         self._turn: Generator[str] | None = None
         lm._tokenizer.checked_template(template)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy reads the conversation again, as a cache is donated and so cannot be shared."""
+        return vars(self) | {"messages": list(self.messages), "_last": None, "_turn": None}
+
     def send(self, text: str, max_new_tokens: int = 256, **options: Any) -> str:
         """Adds a user's message and the model's answer to `messages`.
 
@@ -84,7 +88,7 @@ class Chat:
 
     def _request(self, messages: list[Any], count: int) -> Request:
         context = self._lm._model.context
-        prompt = self._lm._tokenizer.encode(messages, True, context, self._template)
+        prompt = self._lm._tokenizer.encode(messages, True, None, self._template)
         if len(prompt) >= context:
             raise ContextFullError(
                 f"The context is full: with this message the conversation has {len(prompt)} "
@@ -122,13 +126,14 @@ class Chat:
         lm, length = self._lm, len(request.prompt) + request.count
         slots = slots_for(min(max(length, _FIRST_SLOTS), lm._model.context))
         # Ctrl-C may have come while a step owned the cache.
-        if self._last is None or self._last[1].cache.real.is_deleted():
+        if self._last is None or (cache := self._last[1].cache) is None or cache.real.is_deleted():
             return lm.init_cache(1, slots), 0
-        last, cache = self._last[0], self._last[1].cache
+        last = self._last[0]
         if cache.slots < length:
             cache = lm.init_cache(1, slots).put(0, cache)
         rope = lm._model.rope
-        if rope and not rope.turns_alike(len(last.prompt), len(request.prompt)):
+        turns_alike = rope is None or rope.turns_alike(len(last.prompt), len(request.prompt))
+        if not turns_alike or self._last[1].params is not lm.params:
             return cache, 0
         held = last.prompt + last.answer[:-1] if last.answer else last.prompt[: last.cached]
         # The last token is always read, for its logits.

@@ -47,11 +47,11 @@ def requests_of(model: Architecture, ids: Any, max_new_tokens: Any) -> list[Requ
     return requests
 
 
-def listed_ids(name: str, ids: Any, vocabulary: int) -> list[int]:
+def listed_ids(name: str, ids: Any, vocabulary: int, padding: int | None = None) -> list[int]:
     array = as_array(list(ids) if np.iterable(ids) and not hasattr(ids, "shape") else ids)
     if array.ndim != 1:
         raise ValueError(f"{name} must list ids, such as [2] or (), not be {ids!r:.80}.")
-    return checked_ids(array, vocabulary).tolist()
+    return checked_ids(array[array != padding], vocabulary).tolist()
 
 
 def checked_ids(ids: np.ndarray, vocabulary: int) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
+from jquant.checkpoint.companions import TOOL_TEMPLATE
 from jquant.checkpoint.gguf.tokenizer import BYTE
 from jquant.models.generation import chat_template, tokenizer_files
 from jquant.models.generation.tokenizer_files import SETTINGS, failing_as
@@ -111,7 +112,7 @@ class Tokenizer:
         if template is None:
             raise ValueError(
                 f"This model has no chat template, in {_TEMPLATE} or {SETTINGS}. Give it plain "
-                "text, without chat."
+                "text to continue: by generate, without chat."
             )
         for name in (name for name in given if str(name) not in template):
             warnings.warn(f"This model's chat template takes no {name!r:.80}.", stacklevel=2)
@@ -152,7 +153,8 @@ class Tokenizer:
 
     def _named(self, name: str) -> str | None:
         if _TEMPLATE in self._files:
-            return decode_text(self._files[_TEMPLATE], _TEMPLATE) if name == "default" else None
+            file = _TEMPLATE if name == "default" else TOOL_TEMPLATE
+            return decode_text(self._files[file], file) if file in self._files else None
         given = tokenizer_files.read_settings(self._files).get("chat_template")
         with failing_as(f"The chat_template in {SETTINGS} cannot be read"):
             if isinstance(given, list):

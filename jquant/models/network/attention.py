@@ -1,7 +1,6 @@
 """Causal attention over a cache, shared by all the models."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -79,10 +78,10 @@ def attend(
 ) -> tuple[jax.Array, LayerCache | None]:
     """Takes [batch, tokens, heads, depth], the queries scaled, and gives [batch, tokens, width]."""
     if cache is None or settings.implementation == "xla":
-        return _attend(queries, keys, values, mask, cache, xla_attention)
+        return _attend(queries, keys, values, mask, cache, fused=False)
     if settings.on_gpu and not isinstance(cache[0], Rounded) and fusions.attends(queries, cache[0]):
         return _attend_on_gpu(queries, keys, values, mask, cache)
-    return _attend(queries, keys, values, mask, cache, _filled_attention)
+    return _attend(queries, keys, values, mask, cache)
 
 
 def _attend(
@@ -91,15 +90,16 @@ def _attend(
     values: jax.Array,
     mask: Mask,
     cache: LayerCache | None,
-    attention: Callable[..., jax.Array],
+    fused: bool = True,
 ) -> tuple[jax.Array, LayerCache | None]:
     new = keys.swapaxes(1, 2), values.swapaxes(1, 2)
     seen: LayerCache = new
     if cache is not None:
-        seen = extend(cache[0], new[0], mask.slots), extend(cache[1], new[1], mask.slots)
+        write = functools.partial(extend, slots=mask.slots, fused=fused)
+        seen = write(cache[0], new[0]), write(cache[1], new[1])
         cache = None if isinstance(cache[0], Rounded) and cache[0].codes is None else seen
     if cache is not None:
-        mixed = attention(queries, *seen, mask.allowed)
+        mixed = (_filled_attention if fused else xla_attention)(queries, *seen, mask.allowed)
     else:
         mixed = _result(_softmax(queries, *seen, mask.allowed), queries.dtype)
     return mixed.reshape(*queries.shape[:2], -1), cache
@@ -112,7 +112,7 @@ def xla_attention(
     return _result(_cached_softmax(queries, keys, values, allowed), queries.dtype)
 
 
-_attend_on_gpu = fusions.fused(functools.partial(_attend, attention=xla_attention), fusions.attend)
+_attend_on_gpu = fusions.fused(_attend, fusions.attend)
 
 
 @jax.custom_jvp

@@ -15,6 +15,7 @@ from jquant.array.ops.rounding import rounded, to_codes
 from jquant.array.serialization import exportable
 from jquant.cpu import library
 from jquant.formats.activations import Activations, CacheRounding
+from jquant.params import hosts
 
 # fp8 is held as its bits, since XLA on a CPU converts a whole fp8 array to update one slot.
 _CODE_DTYPES = {"int8": jnp.int8, "fp8": jnp.uint8}
@@ -124,7 +125,7 @@ class Cache:
 
         def taken(part: jax.Array) -> jax.Array:
             part = jnp.asarray(part)
-            return part.at[rows].get(mode="fill", out_sharding=_sharding(part, whole_batch=True))
+            return part.at[rows].get(mode="fill", out_sharding=_sharding(part, rows.shape[0]))
 
         # Even `filled` is a copy, so that either cache can be donated.
         return Cache(jax.tree.map(taken, self.layers), taken(self.real), jnp.copy(self.filled))
@@ -146,7 +147,7 @@ class Cache:
         def placed(part: jax.Array, new: jax.Array) -> jax.Array:
             part = jnp.asarray(part)
             places = part.at[rows, :, : other.slots] if part.ndim > 2 else part.at[rows]
-            return places.set(new, mode="drop", out_sharding=_sharding(part))
+            return places.set(new, mode="drop", out_sharding=_sharding(part, part.shape[0]))
 
         real = jnp.pad(other.real, [(0, 0), (0, self.slots - other.slots)])
         layers = jax.tree.map(placed, self.layers, other.layers)
@@ -171,18 +172,22 @@ def uncached(model: Architecture, rounding: CacheRounding | None) -> list[LayerC
     return [(Rounded(rounding.how, None, k), Rounded(rounding.how, None, v)) for k, v in peaks]
 
 
-def extend(held: KeysOrValues, new: jax.Array, slots: jax.Array) -> KeysOrValues:
+def extend(
+    held: KeysOrValues, new: jax.Array, slots: jax.Array, fused: bool = False
+) -> KeysOrValues:
     """With these keys or values [batch, kv heads, tokens, depth] in `slots` [batch, tokens]."""
     if not isinstance(held, Rounded):
-        return _write(held, new, slots)
+        has_kernel = fused and held.dtype == jnp.bfloat16 and not library.unsupported_reason()
+        write = _write if has_kernel and not cpu.is_explicitly_sharded(held, new) else _scatter
+        return write(held, new.astype(held.dtype), slots)
     wide, how = new.astype(jnp.float32), held.how
     peaks = held.peaks[:, :, :1] if how.is_static else jnp.abs(wide).max(-1, keepdims=True)
     if held.codes is None:
         return rounded(wide, peaks, how).astype(new.dtype)
     codes = to_codes(wide, peaks, how)[0]
     codes = codes.astype(jnp.float8_e4m3fn).view(jnp.uint8) if how.format == "fp8" else codes
-    codes = _write(held.codes, codes, slots)
-    return Rounded(how, codes, held.peaks if how.is_static else _write(held.peaks, peaks, slots))
+    codes = _scatter(held.codes, codes, slots)
+    return Rounded(how, codes, held.peaks if how.is_static else _scatter(held.peaks, peaks, slots))
 
 
 def as_floats(held: KeysOrValues) -> jax.Array:
@@ -192,22 +197,16 @@ def as_floats(held: KeysOrValues) -> jax.Array:
     return codes.astype(jnp.float32) * (held.peaks / held.how.top)
 
 
-def _write(stored: jax.Array, new: jax.Array, slots: jax.Array) -> jax.Array:
-    """A slot past the end is passed over."""
-    args = stored, new.astype(stored.dtype), slots
-    has_kernel = stored.dtype == jnp.bfloat16 and not library.unsupported_reason()
-    return (_fused_write if has_kernel and not cpu.is_explicitly_sharded(args) else _scatter)(*args)
-
-
 @jax.custom_jvp
-def _fused_write(*args: jax.Array) -> jax.Array:
+def _write(*args: jax.Array) -> jax.Array:
     return lax.platform_dependent(*args, cpu=cpu.write_slots, default=_scatter)
 
 
-_fused_write.defjvp(lambda primals, tangents: jax.jvp(_scatter, primals, tangents))
+_write.defjvp(lambda primals, tangents: jax.jvp(_scatter, primals, tangents))
 
 
 def _scatter(stored: jax.Array, new: jax.Array, slots: jax.Array) -> jax.Array:
+    """A slot past the end is passed over."""
     numbers = lax.ScatterDimensionNumbers(
         update_window_dims=(1, 3),
         inserted_window_dims=(2,),
@@ -215,19 +214,21 @@ def _scatter(stored: jax.Array, new: jax.Array, slots: jax.Array) -> jax.Array:
         operand_batching_dims=(0,),
         scatter_indices_batching_dims=(0,),
     )
-    return lax.scatter(stored, slots[..., None], new, numbers, mode="drop")
+    return lax.scatter(stored, slots[..., None], new.astype(stored.dtype), numbers, mode="drop")
 
 
-def _sharding(part: jax.Array, whole_batch: bool = False) -> Any:
-    """On Explicit mesh axes, indexing must be told how its result lies."""
+def _sharding(part: jax.Array, rows: int) -> Any:
+    """On Explicit mesh axes, indexing must be told how its result lies: as before, if it can."""
     sharding = jax.typeof(part).sharding
     if not any(sharding.spec):
         return None
-    return sharding.update(spec=jax.P(None, *sharding.spec[1:])) if whole_batch else sharding
+    devices = part.shape[0] // sharding.shard_shape(part.shape)[0]
+    return sharding.update(spec=jax.P(None, *sharding.spec[1:])) if rows % devices else sharding
 
 
 def _integers(name: str, value: Any, least: int, end: Any) -> jax.Array:
-    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    leaves = jax.tree.leaves(value)
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in leaves) or hosts.spans_hosts(leaves)
     array = jnp.asarray(value) if is_traced else np.asarray(value)
     if array.dtype.kind not in "iu" or array.ndim > 1 or not array.size:
         raise ValueError(f"{name} must be an integer or a list of them, not {value!r:.80}.")

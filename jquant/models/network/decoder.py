@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jquant.array import has_packed
+from jquant.array.sharding import placement
 from jquant.models.network.attention import Mask, allowed_slots, positions_of
 from jquant.models.network.cache import Cache, ends_of, uncached
 from jquant.models.network.layers import Part, Settings
@@ -64,6 +65,12 @@ class Decoder(Part):
         check_not_forked()
         dtype = cache_dtype(self.settings, params)
         return program(Cache.empty, self.model, batch, slots, dtype, self.settings.kv_cache)()
+
+    @property
+    def batch_devices(self) -> int:
+        """How many devices share out the rows of a batch that they divide."""
+        split = self.settings.split
+        return split.mesh.size // placement.device_count(split.mesh, split.tensor) if split else 1
 
     @nn.nowrap
     def no_cache(self) -> list[Any]:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import jquant
-from jquant.models.generation.batching import Batch, slots_for
+from jquant.models.generation.batching import Batch, rows_for, slots_for
 from jquant.models.generation.sampling import History, make_sampler, next_token
 from jquant.models.network.programs import program
 from tests.reference import relative_error
@@ -85,6 +85,8 @@ def test_new_sizes_and_settings_compile_nothing(tmp_path, compiled):
         settings = dict(temperature=length % 2, top_k=length, top_p=0.9, repetition_penalty=batch)
         lm.generate_ids([[7] * length] * batch, length % 40 + 2, [3], max_batch=7, **settings)
     assert compiled == []
+    assert {rows_for(n, 1) for n in range(1, 100)} == {1, 2, 4, 8, 16, 32, 48, 64, 96, 128}
+    assert [rows_for(n, devices=3) for n in (2, 3, 6, 7)] == [2, 3, 6, 12]
     assert {slots_for(n) for n in range(1, 9000)} == {
         512,
         1024,

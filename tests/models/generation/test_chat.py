@@ -1,8 +1,10 @@
 """Text: stop strings, the template's arguments, and chats. Each letter is a token."""
 
+import copy
 import io
 import json
 import runpy
+import signal
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ import transformers
 import jquant
 from jquant.models.generation import steps
 from jquant.models.generation.batching import Batch
+from jquant.models.placement.offload_store import OffloadStore
 from tests.tiny_models import greedy, letter_tokenizer, save_tiny
 
 TEMPLATE = (
@@ -48,7 +51,7 @@ def test_ids_and_text(tiny):
     lm = tiny[0]
     assert lm.stop_ids == [2]
     assert lm.encode("Hi", chat=False) == [ord(letter) - 32 for letter in "Hi"]
-    assert lm.decode(lm.encode("Hi")) == "[u]Hi[a]"
+    assert lm.decode([*lm.encode("Hi"), -1]) == "[u]Hi[a]"
     template = {"enable_thinking": False, "tools": [{"name": "f"}]}
     assert lm.decode(lm.encode("Hi", template=template)) == '[{"name": "f"}][u]Hi[a]?'
     want = lm.generate('[{"name": "f"}][u]Hi[a]?', 8, chat=False)
@@ -61,7 +64,11 @@ def test_ids_and_text(tiny):
 def test_tools_choose_their_own_template(tmp_path):
     named = [{"name": "default", "template": "a"}, {"name": "tool_use", "template": "{{ tools }}"}]
     lm = with_tokenizer(tmp_path, named)[0]
-    assert [lm.decode(lm.encode("", template=t)) for t in (None, {"tools": [1]})] == ["a", "[1]"]
+    transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    jquant.load_model(tmp_path).save(tmp_path / "again")  # By now, each has a file of its own.
+    for each in lm, jquant.load_model(tmp_path / "again"):
+        texts = [each.decode(each.encode("", template=t)) for t in (None, {"tools": [1]})]
+        assert texts == ["a", "[1]"]
 
 
 def test_stop_strings_span_tokens_and_are_never_streamed(tiny):
@@ -116,6 +123,26 @@ def test_an_answer_that_is_left_early_is_kept_so_far(tiny, monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             chat.send("Stop")
     assert chat.send("Go on", 4) == answer_to(tiny, chat.messages[:-1], 4)
+
+
+def test_a_copy_of_a_chat_and_new_parameters_start_a_new_cache(tiny, read, monkeypatch):
+    (chat := tiny[0].chat()).send("Hello", 2)
+    assert copy.copy(chat).send("Why?", 4) == answer_to(tiny, [*chat.messages, user("Why?")], 4)
+    monkeypatch.setattr(tiny[0], "params", dict(tiny[0].params))
+    chat.send("Why?", 4)
+    assert read[1:] == [len(tiny[0].encode(chat.messages[:3]))] * 2
+
+
+def test_ctrl_c_reaches_the_caller_through_offloaded_weights(tiny, monkeypatch, tmp_path):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    chat = jquant.load_model(tiny[2], offload=tmp_path).chat()
+    with monkeypatch.context() as patch:
+        patch.setattr(OffloadStore, "stream", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            chat.send("Hello")
+    assert chat.send("Why?", 4) == answer_to(tiny, chat.messages[:3], 4)
 
 
 def test_a_full_context_is_said_and_loses_nothing(tiny):
@@ -185,14 +212,14 @@ def test_the_command_reads_a_pipe(tiny, run, monkeypatch):
 
 
 def test_ctrl_c_stops_an_answer_and_not_the_chat(tiny, run, monkeypatch):
-    decode, failures = Batch._decode, [KeyboardInterrupt]
+    admit, signals = Batch._admit, [signal.SIGINT]
 
-    def interrupted_once(self):
-        if failures:
-            raise failures.pop()
-        return decode(self)
+    def interrupted_once(*args):
+        while signals:
+            signal.raise_signal(signals.pop())
+        return admit(*args)
 
-    monkeypatch.setattr(Batch, "_decode", interrupted_once)
+    monkeypatch.setattr(Batch, "_admit", interrupted_once)
     monkeypatch.setattr("sys.stdin", Typed(f"Hello\n{'a' * 300}\nWhy?\n"))
     status, out, err = run("chat", tiny[2], "-n", 5)
     cut = answer_to(tiny, [user("Hello")], 1)
