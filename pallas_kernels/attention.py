@@ -5,6 +5,7 @@ with a softmax of their own, and these are merged at the end.
 """
 
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -45,6 +46,8 @@ def attend(
     allowed: jax.Array,
     slot: jax.Array,
     card: Card,
+    cap: jax.Array | None = None,
+    sinks: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The attention [batch, heads, depth], and the keys and values with the token in `slot`.
 
@@ -54,6 +57,8 @@ def attend(
             there are at least 16 slots.
         allowed: [batch, slots]; what the token attends to. Nothing before or after that is read.
         slot: int32 [batch]. A token whose slot is past the end is not kept.
+        cap: Turns a score `s` into `cap * tanh(s / cap)`.
+        sinks: [heads]; for each, the score of one more slot, whose value is zero.
     """
     batch, kv_heads, slots, depth = keys.shape
     grid, rows = (batch, new.shape[1] - 2 * kv_heads), _WARPGROUPS * _rows(depth, _RUN)
@@ -63,14 +68,24 @@ def attend(
     # Heads that share their keys all write them, with the same bytes, which counts as a race.
     run = launch(attention, grid, _WARPGROUPS, out, [shares, barriers], card, grid[1] > kv_heads)
     cache = jax.new_ref(keys), jax.new_ref(values)
+    given = {"cap": cap, "sinks": sinks}.items()
+    scoring = {name: x.astype(jnp.float32).ravel() for name, x in given if x is not None}
     numbers = jnp.arange(slots, dtype=jnp.int32)
     ends = jnp.where(allowed, numbers, slots).min(1), jnp.where(allowed, numbers + 1, 0).max(1)
-    mixed = run(new, allowed.astype(jnp.float32), jnp.stack([slot, *ends], 1), *cache)
+    mixed = run(new, allowed.astype(jnp.float32), jnp.stack([slot, *ends], 1), scoring, *cache)
     return mixed, jax.freeze(cache[0]), jax.freeze(cache[1])
 
 
 def attention(
-    new: Ref, allowed: Ref, own: Ref, keys: Ref, values: Ref, out: Ref, shares: Any, barriers: Ref
+    new: Ref,
+    allowed: Ref,
+    own: Ref,
+    scoring: Mapping[str, Ref],
+    keys: Ref,
+    values: Ref,
+    out: Ref,
+    shares: Any,
+    barriers: Ref,
 ) -> None:
     """`own` is [batch, 3]: the token's slot, the first that it sees, and the one after the last."""
     (sequence, head), group = block_index(out.shape[:2]), warpgroup_index()
@@ -90,7 +105,8 @@ def attention(
 
     plgpu.barrier_arrive(barriers.at[0])
     plgpu.barrier_wait(barriers.at[0])
-    softmax = _share(query, keys, values, allowed.at[sequence], begin, end)
+    cap = scoring["cap"][0] if "cap" in scoring else None
+    softmax = _share(query, keys, values, allowed.at[sequence], begin, end, cap)
     for share, field in zip(shares, softmax, strict=True):
         store(share.at[pl.ds(group * len(field), len(field))], field)
     plgpu.barrier_arrive(barriers.at[1])
@@ -98,10 +114,13 @@ def attention(
     @pl.when(group == 0)
     def _() -> None:
         plgpu.barrier_wait(barriers.at[1])
-        store(out.at[sequence, head], _result(shares))
+        sink = scoring["sinks"][head] if "sinks" in scoring else None
+        store(out.at[sequence, head], _result(shares, sink))
 
 
-def _share(query: jax.Array, keys: Ref, values: Ref, allowed: Ref, begin: Any, end: Any) -> Softmax:
+def _share(
+    query: jax.Array, keys: Ref, values: Ref, allowed: Ref, begin: Any, end: Any, cap: Any
+) -> Softmax:
     """Over this warpgroup's turns at the slots from `begin` to `end`."""
     (slots, depth), group = keys.shape, warpgroup_index()
     tile, rows = _layout(depth, _RUN), _rows(depth, _RUN)
@@ -113,6 +132,7 @@ def _share(query: jax.Array, keys: Ref, values: Ref, allowed: Ref, begin: Any, e
         numbers = start + plgpu.broadcasted_iota(jnp.int32, (rows,), 0, layout=column)
         seen = (load(allowed.at[span], column) != 0) & (numbers >= first)
         scores = (load(keys.at[span], tile) * queries).sum(1)
+        scores = scores if cap is None else cap * jnp.tanh(scores / cap)
         return Softmax(jnp.where(seen, scores, -jnp.inf), 1.0, load(values.at[span], tile))
 
     def advance(step: jax.Array, softmax: Softmax) -> Softmax:
@@ -131,12 +151,14 @@ def _share(query: jax.Array, keys: Ref, values: Ref, allowed: Ref, begin: Any, e
     return lax.fori_loop(*steps, advance, Softmax(top, total, full((rows, depth), 0, tile)))
 
 
-def _result(shares: Softmax) -> jax.Array:
+def _result(shares: Softmax, sink: Any) -> jax.Array:
     tile = _layout(shares.mixed.shape[1], _RUN // 2)  # Mosaic adds no longer runs across warps.
     softmax = Softmax(*map(load, shares, (tile.reduce(1), tile.reduce(1), tile)))
-    _, total, mixed = _rescaled(softmax, softmax.top.max(), tile)
+    top = softmax.top.max() if sink is None else jnp.maximum(softmax.top.max(), sink)
+    _, totals, mixed = _rescaled(softmax, top, tile)
+    total = totals.sum() if sink is None else totals.sum() + jnp.exp(sink - top)
     # The top score weighs 1, so a total is below that only if nothing was seen.
-    return mixed.sum(0) / jnp.maximum(total.sum(), 0.5)
+    return mixed.sum(0) / jnp.maximum(total, 0.5)
 
 
 def _rescaled(softmax: Softmax, top: jax.Array, tile: Any) -> Softmax:

@@ -12,22 +12,18 @@ ATTENTION = frozenset(["q_proj", "k_proj", "v_proj", "o_proj"])
 MLP = frozenset(["gate_proj", "up_proj", "down_proj"])
 
 
-def read(
-    options: Options, context: int = 2048, depth: int | None = None, kv_heads: int | None = None
-) -> Architecture:
-    """The arguments are what transformers' class takes for a field that the config lacks."""
+def read(options: Options, rotates: bool = True) -> Architecture:
+    """Unless it `rotates`, the caller reads the RoPE."""
     width, heads = options.size("hidden_size"), options.size("num_attention_heads")
     layers = options.size("num_hidden_layers", most=limits.LAYERS)
-    depth = options.size("head_dim", depth or max(width // heads, 1))
+    depth = options.size("head_dim", max(width // heads, 1))
     if depth % 2 or not 4 <= depth <= limits.HEAD_DIM:
         raise ValueError(
             f"a head has {depth} features (head_dim), but RoPE needs an even number from 4 to "
             f"{limits.HEAD_DIM}."
         )
-    context = options.size("max_position_embeddings", context)
-    rope = read_rope(options, depth, context)
-    # A field that is there, but null, means one for each head.
-    kv_heads = None if "num_key_value_heads" in options.fields else kv_heads
+    context = options.size("max_position_embeddings", 2048)
+    rope = read_rope(options, depth, context) if rotates else None
     switches = {"attention_bias": ATTENTION, "mlp_bias": MLP}
     return Architecture(
         family=options.get("model_type"),
@@ -35,9 +31,9 @@ def read(
         width=width,
         mlp_width=options.size("intermediate_size"),
         heads=heads,
-        kv_heads=options.size("num_key_value_heads", kv_heads or heads),
+        kv_heads=options.size("num_key_value_heads", heads),
         depth=depth,
-        context=min(max(context, rope.reach), 2**31 - 1),
+        context=min(max(context, rope.reach if rope else 0), 2**31 - 1),
         epsilon=options.number("rms_norm_eps", 1e-6),
         activation=options.choice("hidden_act", ACTIVATIONS, "silu"),
         tied=options.flag("tie_word_embeddings", False),
@@ -48,16 +44,17 @@ def read(
     )
 
 
-def read_window(options: Options) -> int | None:
-    """For the relatives that slide one. Null turns it off."""
-    window = options.size("sliding_window", 4096)
-    return None if options.fields.get("sliding_window", window) is None else window
+def all_but_each(period: int, layers: int) -> list[bool]:
+    """For each layer, whether it is not the last of a run of this many."""
+    return [(layer + 1) % period != 0 for layer in range(layers)]
 
 
 def read_windows(
-    options: Options, window: int | None, sliding: Sequence[bool]
+    options: Options, sliding: Sequence[bool], is_on: bool = True
 ) -> tuple[int | None, ...]:
     """Each layer's window. `sliding` tells which have one, unless `layer_types` does."""
+    options.get("sliding_window")  # With the switch off, any value may stand there.
+    window = options.optional_size("sliding_window") if is_on else None
     names = ("full_attention", "sliding_attention")[: 1 + bool(window)]
     kinds = options.listed("layer_types") or [names[-1 if each else 0] for each in sliding]
     if len(kinds) != len(sliding) or any(kind not in names for kind in kinds):

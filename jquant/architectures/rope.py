@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -14,7 +14,7 @@ class Rope:
     """How fast each pair of a head's features turns.
 
     Attributes:
-        frequencies: Radians a position.
+        frequencies: Radians a position. If they are too few for a head, its last features stay.
         gain: Multiplies the rotated features.
         threshold: Sequences longer than this use `long_frequencies`, or else stretch the base by
             `dynamic_factor`. None if the length has no effect.
@@ -35,15 +35,24 @@ class Rope:
         return self.long_frequencies is not None and min(length, other) > self.threshold
 
 
-def read_rope(config: Options, depth: int, context: int) -> Rope:
+def read_rope(
+    config: Options,
+    depth: int,
+    context: int,
+    aliases: Mapping[str, str] | None = None,
+    is_partial: bool = False,
+) -> Rope:
+    """`aliases` rename scalings. If `is_partial`, the model may leave a head's last features."""
     fields = config.get("rope_scaling") or config.get("rope_parameters", {})
     config.get("rope_parameters")
     if not isinstance(fields, dict):
         raise ValueError(f"the RoPE parameters must be an object, not {fields!r:.80}.")
-    options = Options(fields)
-    kind = options.choice("rope_type", _SCALINGS, options.get("type", "default"))
-    for source in config, options:
-        # In these architectures, only transformers' scalings read it.
+    options, names = Options(fields), {name: name for name in _SCALINGS} | dict(aliases or {})
+    kind = names[options.choice("rope_type", names, options.get("type", "default"))]
+    if is_partial:
+        depth = _turned_features(config, options, depth)
+    for source in () if is_partial else (config, options):
+        # In the other architectures, only transformers' scalings read it.
         if kind != "default" or source.fields.get("partial_rotary_factor") == 1:
             source.fixed("partial_rotary_factor", 1)
     base = options.number("rope_theta", config.number("rope_theta", 10000))
@@ -55,6 +64,16 @@ def read_rope(config: Options, depth: int, context: int) -> Rope:
     rope = _SCALINGS[kind](frequencies, options, trained, context)
     options.warn_of_unread(harmless=["finetuned"])
     return rope
+
+
+def _turned_features(config: Options, options: Options, depth: int) -> int:
+    share = options.number("partial_rotary_factor", config.number("partial_rotary_factor", 1))
+    if (turned := int(depth * share)) % 2 or not 4 <= turned <= depth:
+        raise ValueError(
+            f"partial_rotary_factor={share} gives RoPE {turned} of a head's {depth} features, but "
+            "it needs an even number from 4 up."
+        )
+    return turned
 
 
 def _default(frequencies: np.ndarray, options: Options, trained: int, context: int) -> Rope:

@@ -50,7 +50,8 @@ class _Gradients:
         (logits,) = self._program.outputs
         gradients = {logits: _loss_gradient(stream[logits][0], key)}
         for step in reversed(self._program.steps):
-            for product in step.products:
+            # The experts of a stack share one product, with all their rows.
+            for product in {product.weight: product for product in step.products}.values():
                 squares = _squares(stream.rows(product)[0], gradients[step.outputs[0]])
                 self.inputs[product.weight] += squares[0]
                 self.outputs[product.weight] += squares[1]
@@ -113,8 +114,9 @@ def _importances(
     for products in walk(program, [stream]):
         curvature = measure_curvature(stream.rows(products[0]))
         left = curvature.importance / curvature.restored(jnp.diag(curvature.matrix))
-        yield from ((product.weight, curvature.importance, left) for product in products)
-        tables -= {product.weight for product in products}
+        for index in dict.fromkeys(product.weight for product in products):
+            yield index, curvature.importance, left
+            tables.discard(index)
     yield from ((index, jnp.ones(weights[index].size[0]), 0.0) for index in sorted(tables))
 
 

@@ -51,6 +51,27 @@ def side_by_side(tensors: Sequence[PlainTensor]) -> PlainTensor | None:
     )
 
 
+def members(t: PlainTensor, index: int | slice) -> PlainTensor:
+    """One or some of a stack's."""
+    parts = {name: part[index] for name, part in t.parts.items()}
+    shape = *parts["codes"].shape[:-2], *t.shape[-2:]
+    return dataclasses.replace(t, shape=shape, parts=parts, origin=None)
+
+
+def with_outputs(t: PlainTensor, rows: np.ndarray) -> PlainTensor:
+    """Only these outputs, in this order. Each gets scales of its own."""
+    scheme = dataclasses.replace(t.scheme, tile=(t.scheme.tile[0], 1))
+    has_outer = any(name.startswith("outer") for name in t.parts)
+    outer_tile = (t.outer_tile[0], 1) if has_outer else t.outer_tile
+    spec = t.spec._replace(scheme=scheme, outer_tile=outer_tile)
+    parts = {
+        name: part if name in _BY_INPUT else _retiled(t, name, spec.tile(name)).take(rows, -2)
+        for name, part in t.parts.items()
+    }
+    shape = *t.shape[:-2], len(rows), t.shape[-1]
+    return dataclasses.replace(t, scheme=scheme, shape=shape, parts=parts, outer_tile=outer_tile)
+
+
 def turned(t: PlainTensor) -> PlainTensor | None:
     """The same 8-bit weight, with its inputs taken for outputs; or None for any other weight."""
     if t.scheme.bits != 8 or t.parts.keys() != {"codes", "scale"}:

@@ -15,6 +15,12 @@ jq_buffer view(const Buffer& buffer) {
   return {buffer.untyped_data(), int64_t(buffer.size_bytes())};
 }
 
+// Empty, if the call has no such argument.
+jq_buffer optional(ffi::RemainingArgs arguments, size_t index) {
+  auto buffer = arguments.get<ffi::AnyBuffer>(index);
+  return buffer.has_value() ? view(*buffer) : jq_buffer{nullptr, 0};
+}
+
 ffi::Error status(const char* error) {
   return error ? ffi::Error::InvalidArgument(std::string("jquant: ") + error)
                : ffi::Error::Success();
@@ -29,10 +35,7 @@ std::vector<jq_product> products_of(Specs specs, ffi::RemainingArgs parts,
   if (specs.size() * sizeof(int64_t) != results.size() * sizeof(jq_spec)) return {};
   std::vector<jq_product> products(results.size());
   size_t used = 0;
-  auto next_part = [&] {
-    auto part = parts.get<ffi::AnyBuffer>(used++);
-    return part.has_value() ? view(*part) : jq_buffer{nullptr, 0};
-  };
+  auto next_part = [&] { return optional(parts, used++); };
   for (size_t i = 0; i < products.size(); ++i) {
     jq_product& product = products[i];
     product.spec = reinterpret_cast<const jq_spec*>(specs.begin()) + i;
@@ -71,16 +74,28 @@ ffi::Error gathered_matmul(ffi::BufferR2<ffi::F32> x, ffi::BufferR1<ffi::S32> me
 
 ffi::Error attend(ffi::BufferR4<ffi::F32> queries, ffi::AnyBuffer keys, ffi::AnyBuffer values,
                   ffi::BufferR3<ffi::PRED> mask, ffi::Buffer<ffi::F32> key_peaks,
-                  ffi::Buffer<ffi::F32> value_peaks, ffi::ResultBufferR4<ffi::F32> y,
-                  int64_t dtype) {
+                  ffi::Buffer<ffi::F32> value_peaks, ffi::RemainingArgs scoring,
+                  ffi::ResultBufferR4<ffi::F32> y, int64_t dtype) {
   if (keys.dimensions().size() != 4 || y->size_bytes() != queries.size_bytes()) {
     return status("the cache or the result has the wrong shape");
   }
   auto shape = queries.dimensions(), cache = keys.dimensions();
-  jq_attention attention = {shape[0],        shape[1],         shape[2],   cache[1],
-                            cache[2],        shape[3],         dtype,      view(queries),
-                            view(keys),      view(values),     view(mask), y->typed_data(),
-                            view(key_peaks), view(value_peaks)};
+  jq_attention attention = {shape[0],
+                            shape[1],
+                            shape[2],
+                            cache[1],
+                            cache[2],
+                            shape[3],
+                            dtype,
+                            view(queries),
+                            view(keys),
+                            view(values),
+                            view(mask),
+                            y->typed_data(),
+                            view(key_peaks),
+                            view(value_peaks),
+                            optional(scoring, 0),
+                            optional(scoring, 1)};
   return status(jq_attend(&attention));
 }
 
@@ -133,6 +148,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jq_xla_attend, attend,
                                   .Arg<ffi::BufferR3<ffi::PRED>>()
                                   .Arg<ffi::Buffer<ffi::F32>>()
                                   .Arg<ffi::Buffer<ffi::F32>>()
+                                  .RemainingArgs()
                                   .Ret<ffi::BufferR4<ffi::F32>>()
                                   .Attr<int64_t>("dtype"));
 

@@ -1,7 +1,9 @@
 """Which positions of an axis each device holds. NumPy only."""
 
 import functools
+import itertools
 import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -92,6 +94,22 @@ def evenly(axes: Axes, count: int, size: int, side: int) -> Cut:
         return whole(size)
     divides = size % (count * (_SMALLEST_GROUP if side == INPUTS else 1)) == 0
     return in_steps(axes, count, size, round_up(-(-size // count), 1 if divides else UNITS[side]))
+
+
+def end_to_end(parts: Sequence[Cut]) -> Cut:
+    """Of an axis that joins several. Each shard holds its own part of each."""
+    size, step = sum(cut.size for cut in parts), math.gcd(*(cut.step for cut in parts))
+    if parts[0].num_shards == 1:
+        return whole(size)
+    starts = list(itertools.accumulate((cut.size for cut in parts), initial=0))
+
+    def runs(shard: int) -> Iterator[tuple[int, int]]:
+        for cut, start in zip(parts, starts, strict=False):
+            ((first, end),) = cut.runs[shard]
+            for at in range(first, first + cut.step, step):
+                yield start + at, start + min(at + step, end)
+
+    return Cut(parts[0].axes, size, tuple(tuple(runs(n)) for n in range(parts[0].num_shards)), step)
 
 
 @functools.lru_cache(maxsize=256)

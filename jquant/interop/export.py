@@ -1,5 +1,6 @@
 """What the exports share: their source, their destination, and exact changes of a weight's form."""
 
+import json
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jquant.architectures.registry import read_architecture
+from jquant.architectures.registry import read_architecture, text_config
 from jquant.checkpoint import hub
 from jquant.checkpoint.companions import CONFIG
 from jquant.checkpoint.reader import Checkpoint
@@ -43,7 +44,8 @@ def load_source(
         rest = [info for info in reader.infos if info.name not in tensors]
         tensors |= zip((info.name for info in rest), reader.each(rest), strict=True)
     refuse_rounding(tensors)
-    return {info.name: tensors[info.name] for info in reader.infos}, checkpoint.files()
+    files = checkpoint.files() | {CONFIG: json.dumps(text_config(checkpoint.config)).encode()}
+    return {info.name: tensors[info.name] for info in reader.infos}, files
 
 
 def refuse_rounding(tensors: Mapping[str, Tensor], cache: CacheRounding | None = None) -> None:

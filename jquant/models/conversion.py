@@ -23,6 +23,7 @@ from jquant.formats.plain import PlainTensor, Tensor
 from jquant.models.language_model import saved_files
 from jquant.models.weights import state_dict
 from jquant.models.weights.chunked import ChunkedReader, outline
+from jquant.models.weights.readers import readers_of
 from jquant.params import report
 from jquant.utils.errors import naming
 from jquant.utils.progress import Progress
@@ -56,11 +57,15 @@ def is_supported(source: hub.Source) -> bool:
         model = read_architecture(checkpoint.config)
     except ValueError:
         return False
+    # Only transformers keeps a vision tower. It may also do without a tensor, such as a value head.
+    if importlib.util.find_spec("transformers") is None:
+        return True
+    if model.family != checkpoint.config["model_type"]:
+        return False
     try:
-        state_dict.readers_of(model, tensor_infos(model), mapped(checkpoint))
+        readers_of(model, tensor_infos(model), mapped(checkpoint))
     except ValueError:
-        # transformers may do without a tensor, such as a value head. If not, `convert` says why.
-        return importlib.util.find_spec("transformers") is None
+        return False
     return True
 
 

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from jquant.architectures.registry import text_config
 from jquant.architectures.tensors import ties_of
 from jquant.array import has_packed
 from jquant.checkpoint.reader import CONFIG
@@ -306,7 +307,7 @@ def saved_files(
     files: Mapping[str, bytes], packed: bool, kv_cache: CacheRounding | None
 ) -> dict[str, bytes]:
     """A model's files, with what is quantized in its config.json."""
-    config = parse_json(files[CONFIG])
+    config = text_config(parse_json(files[CONFIG]))
     if packed or kv_cache:
         entry = config.get("quantization_config") or QUANTIZATION_CONFIG
         config["quantization_config"] = entry | (

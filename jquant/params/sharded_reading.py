@@ -42,14 +42,21 @@ class Source(NamedTuple):
 
     @property
     def T(self) -> "Source":  # noqa: N802
-        """Of a matrix."""
-        turned = self._replace(shape=self.shape[::-1], units=self.units[::-1])
-        return turned._replace(
-            read=lambda box: self.read(box[::-1]).T, transposed=not self.transposed
-        )
+        """With its last two axes swapped."""
+
+        def read(box: Box) -> Any:
+            values = self.read(_swapped(box))
+            return values.T if is_packed(values) else values.mT
+
+        turned = self._replace(shape=_swapped(self.shape), units=_swapped(self.units))
+        return turned._replace(read=read, transposed=not self.transposed)
 
     def then(self, change: Callable[[Any], Any]) -> "Source":
         return self._replace(read=lambda box: change(self.read(box)))
+
+
+def _swapped(each: Any) -> tuple:
+    return *each[:-2], each[-1], each[-2]
 
 
 def source_of(checkpoint: Mapping[str, Tensor], name: str) -> Source:
@@ -72,12 +79,14 @@ def in_memory(tensor: Tensor) -> Source:
 
 
 def quantized(source: Source, scheme: Scheme, axis: int, pack: Callable[[Any], Any]) -> Source:
-    """A float matrix, packed box by box. A packed one is only passed to `pack`."""
+    """A float matrix or stack, packed box by box. A packed one is only passed to `pack`."""
     source = source.then(lambda box: jax.tree.map(np.asarray, pack(box)))
+    stack = source.units[:-2]
     if source.scheme is not None:
-        return source._replace(units=(None, None)) if scheme.method in FOREIGN_METHODS else source
+        is_foreign = scheme.method in FOREIGN_METHODS
+        return source._replace(units=(*stack, None, None)) if is_foreign else source
     units = tuple(quantizing.unit(scheme, side) for side in SIDES)[:: -1 if axis == -1 else 1]
-    return source._replace(units=units, scheme=scheme, transposed=axis == -1)
+    return source._replace(units=(*stack, *units), scheme=scheme, transposed=axis == -1)
 
 
 def read_sharded(source: Source, sharding: NamedSharding) -> Any:
@@ -120,6 +129,10 @@ def _from_box(box: Any, each: Sequence[Cut], numbers: Sequence[int], starts: Seq
                 box, np.maximum(cuts.padded_indices(cut)[number] - start, 0), axis
             )
         return box
+    for axis, (cut, number, start) in enumerate(axes[:-2]):
+        if not cut.is_even:
+            own = cuts.padded_indices(cut)[number] - start
+            box = jax.tree.map(functools.partial(np.take, indices=own, axis=axis), box)
     sides = axes[-2:][:: -1 if box.spec.transposed else 1]
     for side, (cut, number, start) in zip(SIDES, sides, strict=True):
         box = resharding.to_shards(box, side, cut, slice(number, number + 1), start)

@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive, Var, jaxpr_as_fun
 
+from jquant.array.ops.grouped import float_grouped
+
 # The primitives that only wrap a function, and the parameter that holds it.
 _WRAPPERS = dict.fromkeys(("jit", "remat2"), "jaxpr") | dict.fromkeys(
     ("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"
@@ -80,6 +82,9 @@ class Compiler:
         self, equations: Sequence[Equation], inputs: Sequence[Var], outputs: Sequence[Var]
     ) -> Callable[..., list[jax.Array]]:
         key = _structure(equations, inputs, outputs)
+        if key not in self._functions and _is_plain_ragged_dot(equations, inputs):
+            dtype = type_of(outputs[0]).dtype
+            self._functions[key] = jax.jit(lambda *args: [float_grouped(*args).astype(dtype)])
         if key not in self._functions:
             effects = frozenset().union(*(equation.effects for equation in equations))
             like = jax.make_jaxpr(lambda: None)().jaxpr.debug_info.with_unknown_names()
@@ -87,6 +92,16 @@ class Compiler:
             jaxpr = Jaxpr([], list(inputs), list(outputs), run, effects, like)
             self._functions[key] = jax.jit(jaxpr_as_fun(ClosedJaxpr(jaxpr, [])))
         return self._functions[key]
+
+
+def _is_plain_ragged_dot(equations: Sequence[Equation], inputs: Sequence[Var]) -> bool:
+    numbers = equations[0].params.get("ragged_dot_dimension_numbers")
+    if len(equations) > 1 or numbers is None or list(inputs) != equations[0].invars:
+        return False
+    (x, w), _ = numbers.dot_dimension_numbers
+    axes = x, w, numbers.lhs_ragged_dimensions, numbers.rhs_group_dimensions
+    ranks = [type_of(var).ndim for var in inputs]
+    return list(map(tuple, axes)) == [(1,), (1,), (0,), (0,)] and ranks == [2, 3, 1]
 
 
 def _structure(

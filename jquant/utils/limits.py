@@ -26,6 +26,7 @@ PATTERN_LENGTH = 10_000
 # A regular expression's length times its counts, such as {3}, which its compiler unrolls.
 PATTERN_UNROLLED = 200_000
 MATCH_SECONDS = 1
+EXPERTS = 4096
 LAYERS = 4096
 HEAD_DIM = 4096
 HADAMARD = 8192

@@ -38,6 +38,16 @@ class Options:
         self._require(_is_number(value), name, "a number from 1e-30 to 1e30")
         return float(value)
 
+    def optional_size(self, name: str) -> int | None:
+        return None if self.get(name) is None else self.size(name)
+
+    def optional_number(self, name: str) -> float | None:
+        return None if self.get(name) is None else self.number(name)
+
+    def mapping(self, name: str) -> dict[str, Any]:
+        self._require(isinstance(value := self.get(name, {}), dict), name, "an object")
+        return value
+
     def numbers(self, name: str, count: int) -> list[float]:
         values = self.listed(name)
         fit = len(values) == count and all(map(_is_number, values))

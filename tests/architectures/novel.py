@@ -43,7 +43,6 @@ NOVEL = llama.relative(
 
 def register(monkeypatch):
     monkeypatch.setitem(registry.FAMILIES, "novel", NOVEL)
-    monkeypatch.setitem(registry.GGUF_FAMILIES, "novel", NOVEL)
 
 
 def from_llama(source, folder):

@@ -26,7 +26,13 @@ QUICK = {"rules": [{"match": "*", "scheme": "int8", "method": "minmax"}]}
 def test_the_tensors_are_those_of_transformers(model_type, switches):
     if model_type == "ministral":  # Its class has no default for this.
         switches = switches | {"head_dim": 128}
-    if model_type in ("gpt2", "mistral", "ministral"):  # They have no such switch.
+    if model_type in (
+        "gpt2",
+        "mistral",
+        "ministral",
+        "mixtral",
+        "phi3",
+    ):  # They have no such switch.
         switches = {key: on for key, on in switches.items() if key != "attention_bias"}
     config = transformers.AutoConfig.for_model(model_type, num_hidden_layers=2, **switches)
     with torch.device("meta"):
@@ -35,7 +41,7 @@ def test_the_tensors_are_those_of_transformers(model_type, switches):
     infos = tensor_infos(read_architecture(fields))
     assert {i.name: i.shape for i in infos} == {n: p.shape for n, p in model.named_parameters()}
     assert type(model).__name__ == FAMILIES[model_type].class_name
-    for info in infos:
+    for info in (info for info in infos if info.name.endswith(".weight")):
         layer = model.get_submodule(info.layer)
         assert is_table(info.layer) == isinstance(layer, torch.nn.Embedding)
         if info.kind in ("linear", "conv1d") and info.block is not None:

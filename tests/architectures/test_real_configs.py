@@ -11,7 +11,8 @@ import transformers
 import jquant
 import torch_bridge
 from jquant.architectures.registry import read_architecture
-from jquant.checkpoint.gguf.config import from_config, to_config
+from jquant.checkpoint.gguf.config import to_config
+from jquant.interop.gguf.metadata import from_config
 from tests.reference import relative_error
 from tests.tiny_models import IDS, logits, save_tiny
 
@@ -78,11 +79,11 @@ def test_bookkeeping_changes_nothing_and_is_not_mentioned(model_type, keys):
         assert read_architecture(plain | keys) == read_architecture(plain)
 
 
-def from_gguf(keys, factors=None):
+def from_gguf(keys):
     sizes = dict(block_count=2, context_length=64, embedding_length=32, feed_forward_length=8)
     keys = sizes | {"attention.head_count": 2} | keys
     metadata = {"general.architecture": "llama"} | {f"llama.{k}": v for k, v in keys.items()}
-    return read_architecture(to_config(metadata, [], 8, factors))
+    return read_architecture(to_config(metadata, [], 8, {}))
 
 
 def from_json(**scaling):

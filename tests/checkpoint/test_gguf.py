@@ -106,8 +106,6 @@ def test_other_architectures_get_their_state_dict(model_type, tmp_path):
     for name, tensor in tensors.items():
         values = tensor if isinstance(tensor, np.ndarray) else reference.decode(tensor)
         np.testing.assert_allclose(values, expected[name], atol=2e-7)
-    with pytest.raises(ValueError, match=model_type):
-        jquant.load_model(tmp_path / "m.gguf")
 
 
 def test_unknown_architecture_keeps_its_names_and_stacks(tmp_path):
@@ -118,7 +116,7 @@ def test_unknown_architecture_keeps_its_names_and_stacks(tmp_path):
     np.testing.assert_array_equal(jquant.dequantize(experts), gguf.dequantize(data, Q8_0))
 
 
-@pytest.mark.parametrize("key", ["expert_count", "rope.dimension_count"])
+@pytest.mark.parametrize("key", ["expert_shared_count", "rope.dimension_count"])
 def test_metadata_that_would_change_the_logits_is_refused(key, tmp_path):
     path = convert(foreign.tiny_model(tmp_path / "float"), tmp_path / "m.gguf", {key: 8})
     with pytest.raises(ValueError, match=f"llama.{key}=8"):

@@ -217,7 +217,9 @@ void check_attention(int seed) {
                              buffer(mask),
                              y.data(),
                              buffer(peaks),
-                             buffer(peaks)};
+                             buffer(peaks),
+                             {},
+                             {}};
   expect(!jq_attend(&call) && is_close(y, want), "attention", seed);
 }
 
@@ -311,6 +313,7 @@ bool fuzz_attention(int seed) {
   a.keys = f.bytes({slots, width * a.depth}), a.values = f.bytes({slots, width * a.depth});
   a.key_peaks = f.bytes({slots, 4.0 * (width == 1)});
   a.value_peaks = f.bytes({slots, 4.0 * (width == 1)});
+  a.cap = f.bytes({4.0 * (seed % 2)}), a.sinks = f.bytes({double(a.heads), 4.0 * (seed % 3 == 0)});
   a.mask = f.bytes({tokens, double(a.length)});
   std::vector<char> y(a.queries.bytes);
   a.y = reinterpret_cast<float*>(y.data());

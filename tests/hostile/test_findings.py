@@ -12,7 +12,7 @@ from jquant.checkpoint import safetensors_files
 from jquant.checkpoint.gguf import tokenizer
 from jquant.checkpoint.hf.rounding import layer_roundings
 from jquant.interop import deepspeed, paddle
-from jquant.models.weights.state_dict import readers_of
+from jquant.models.weights.readers import readers_of
 from tests.foreign_checkpoints import altered, read_all, vector, write_folder
 from tests.hostile.test_fuzz import LLAMA, MODELS, PIECES, arrays_in, as_bytes
 from tests.reference import normal

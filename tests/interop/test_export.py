@@ -9,10 +9,10 @@ import pytest
 import jquant
 from jquant.architectures.registry import read_architecture
 from jquant.array import to_plain
-from jquant.checkpoint.gguf.config import from_config
 from jquant.checkpoint.reader import Checkpoint
 from jquant.interop import compressed_tensors as compressed
 from jquant.interop.gguf.encode import encode
+from jquant.interop.gguf.metadata import from_config
 from tests import foreign_checkpoints as foreign
 from tests import reference
 from tests.foreign_checkpoints import IDS, exact_logits, run, tiny_model, vector

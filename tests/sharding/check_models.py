@@ -9,6 +9,7 @@ import pytest
 import jquant
 from jquant.models.weights import state_dict
 from tests.architectures import novel
+from tests.architectures.listed import NAMES, fields_of
 from tests.reference import relative_error
 from tests.sharding.helpers import (
     AUTO,
@@ -124,6 +125,30 @@ def test_rows_of_a_cache_and_a_queue(packed, kind):
     assert kind == AUTO or share(got[1].take([1, 0]).layers) == share(empty.layers)
     work = [[1, 2, 3], [4], [5, 6]], [4, 2, 3]
     np.testing.assert_array_equal(lm.generate_ids(*work, max_batch=2), one.generate_ids(*work))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_architecture(name, tmp_path):
+    """Three devices divide neither its heads nor its experts."""
+    fields = fields_of(name) | {"n_layer" if name == "gpt2" else "num_hidden_layers": 1}
+    folder = write_model(tmp_path / "float", fields)
+    config = {"rules": [{"match": "*", "scheme": "int4", "method": "minmax"}]}
+    one, lm = load(folder, config), load(folder, config, mesh=mesh(fsdp=2, model=3))
+    got, _ = lm.apply(lm.params, IDS % 96, lm.init_cache(2, 8))
+    assert relative_error(got, one.logits(IDS % 96)) < 5e-6
+    one.save(tmp_path / "packed")
+    check_round_trip(lm, tmp_path / "packed", tmp_path)
+
+
+@pytest.mark.parametrize("config", [None, "int8"])
+def test_each_device_holds_its_share_of_the_experts(config, tmp_path):
+    folder = write_model(tmp_path / "float", fields_of("gpt_oss") | {"num_hidden_layers": 1})
+    (one := load(folder, config)).save(tmp_path / "one")
+    lm = load(tmp_path / "one", mesh=mesh(EXPLICIT, model=4))
+    experts = [each.params["model"]["layers_0"]["mlp"]["experts"] for each in (one, lm)]
+    assert share(experts[0]) == 4 * share(experts[1])
+    assert relative_error(lm.logits(IDS % 96), one.logits(IDS % 96)) < 5e-6
+    check_round_trip(lm, tmp_path / "one", tmp_path)
 
 
 def test_act_order_gathers_activations_and_no_weight(tmp_path):

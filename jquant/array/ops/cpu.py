@@ -43,14 +43,22 @@ def gathered_matmul(x: jax.Array, q: QuantArray, members: jax.Array, fast: bool)
 
 
 def attend(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array, *peaks: jax.Array
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    mask: jax.Array,
+    *peaks: jax.Array,
+    cap: jax.Array | None = None,
+    sinks: jax.Array | None = None,
 ) -> jax.Array:
     """See `jq_attention` in core/jquant.h. 8-bit codes come with peaks; uint8 ones are e4m3."""
-    operands = keys, values, mask, *(peaks or [jnp.zeros(0, jnp.float32)] * 2)
-    result = jax.ShapeDtypeStruct(queries.shape, jnp.float32)
-    call = _call("attend", result)
+    none = jnp.zeros(0, jnp.float32)
+    operands = [keys, values, mask, *(peaks or [none] * 2)]
+    if cap is not None or sinks is not None:
+        operands += [none if each is None else each.astype(jnp.float32) for each in (cap, sinks)]
     meant = np.dtype(jnp.float8_e4m3fn) if keys.dtype == jnp.uint8 else keys.dtype
     dtype = np.int64(GRID_DTYPES.index(meant))
+    call = _call("attend", jax.ShapeDtypeStruct(queries.shape, jnp.float32))
     return call(queries.astype(jnp.float32), *operands, dtype=dtype).astype(queries.dtype)
 
 

@@ -11,7 +11,7 @@ from jax import lax
 
 from jquant.array.ops import cpu
 from jquant.array.ops.decode import resolve_indices
-from jquant.array.ops.definition import map_members
+from jquant.array.ops.definition import float32_matmul, map_members
 from jquant.array.ops.gpu import binding, support
 from jquant.array.ops.rules import Plan, differentiable, planned_matmul
 from jquant.array.quant_array import QuantArray
@@ -60,24 +60,38 @@ def _gathered_matmul(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) 
 def _by_slices(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) -> jax.Array:
     """The definition, which copies and multiplies one packed member at a time."""
     product = functools.partial(planned_matmul, plan=plan._replace(most_members=None))
-    return _by_tiles(lambda x, at: map_members(product, x, (q,), at)[0], x, q, index, plan)
+    members = _most_members(q, plan)
+    return _by_tiles(lambda x, at: map_members(product, x, (q,), at)[0], x, members, index)
+
+
+def float_gathered(x: jax.Array, w: jax.Array, index: jax.Array) -> jax.Array:
+    """The same product of x [rows, in] and a float stack. An index of -1 gives NaN.
+
+    On a CPU, XLA's `ragged_dot` would multiply every row by every member.
+    """
+
+    def product(tile: tuple[jax.Array, jax.Array]) -> jax.Array:
+        rows, member = tile
+        idle = jnp.zeros_like(rows, shape=(rows.shape[0], w.shape[-1]))
+        return lax.cond(
+            member >= 0, lambda: float32_matmul(rows, w[member]).astype(x.dtype), lambda: idle
+        )
+
+    return _by_tiles(lambda *tiles: lax.map(product, tiles), x, w.shape[0], index)
 
 
 def _by_tiles(
     product: Callable[[jax.Array, jax.Array], jax.Array],
     x: jax.Array,
-    q: QuantArray,
+    members: int,
     index: jax.Array,
-    plan: Plan,
     tallest: int | None = None,
 ) -> jax.Array:
     """Sorts the rows into tiles that each name one member, so that one product serves them all.
 
     `product` multiplies x [*tiles, rows, in] by members [*tiles], and may skip those that are -1.
     """
-    rows, members = x.shape[0], q.shape[0]
-    if plan.most_members is not None and not support.is_symbolic((members, plan.most_members)):
-        members = min(members, max(plan.most_members, 1))
+    rows = x.shape[0]
     if index.ndim == 0:
         y = product(x, index)
     elif support.is_symbolic((rows, members)):
@@ -89,6 +103,13 @@ def _by_tiles(
         height = 1 << ((rows - 1) // members).bit_length()  # Holds a member's even share.
         y = _in_tiles(product, x, index, members, min(height, tallest or height))
     return jnp.where(index[..., None] >= 0, y, jnp.nan)
+
+
+def _most_members(q: QuantArray, plan: Plan) -> int:
+    members = q.shape[0]
+    if plan.most_members is None or support.is_symbolic((members, plan.most_members)):
+        return members
+    return min(members, max(plan.most_members, 1))
 
 
 def _in_tiles(
@@ -133,7 +154,7 @@ def _on_gpu(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) -> jax.Ar
         stored = dataclasses.replace(q, order=None)
         return binding.matmul(x, (stored,), plan.fall_back, members.astype(jnp.int32))[0]
 
-    return _by_tiles(product, x, q, index, plan, _GPU_HEIGHT)
+    return _by_tiles(product, x, _most_members(q, plan), index, _GPU_HEIGHT)
 
 
 def _batchable(plan: Plan) -> Any:

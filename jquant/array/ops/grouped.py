@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jquant.array.ops.decode import resolve_indices
+from jquant.array.ops.gather import float_gathered
 from jquant.array.ops.matmul import Precision, indexed_matmul, plan_for
 from jquant.array.ops.rules import Plan
 from jquant.array.quant_array import QuantArray, has_inputs
@@ -51,12 +52,23 @@ def grouped_matmul(
     return _grouped_matmul(x, q, sizes, members, plan._replace(most_members=len(sizes)))
 
 
+def float_grouped(x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:
+    """`lax.ragged_dot` of floats, in which each row meets only its own member."""
+    groups = _groups(x.shape[0], sizes)
+    used = groups < len(sizes)
+    return jnp.where(used[:, None], float_gathered(x, w, jnp.where(used, groups, -1)), 0)
+
+
+def _groups(rows: int, sizes: jax.Array) -> jax.Array:
+    """The group of each row. Those past the last get the number after it."""
+    return (jnp.arange(rows)[:, None] >= jnp.cumsum(sizes, dtype=jnp.int32)).sum(-1)
+
+
 @functools.partial(jax.jit, static_argnames="plan")
 def _grouped_matmul(
     x: jax.Array, q: QuantArray, sizes: jax.Array, members: jax.Array, plan: Plan
 ) -> jax.Array:
-    ends, stack = jnp.cumsum(all_gather(sizes), dtype=jnp.int32), q.shape[0]
-    groups = (jnp.arange(x.shape[0])[:, None] >= ends).sum(-1)
+    groups, stack = _groups(x.shape[0], all_gather(sizes)), q.shape[0]
     # Rows past the last group name no member, so no weight is read for them.
     found = jnp.append(resolve_indices(all_gather(members), stack), -1)[groups]
     used = (groups < len(sizes))[:, None]

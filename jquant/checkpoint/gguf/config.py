@@ -1,4 +1,4 @@
-"""Between GGUF's metadata and config.json."""
+"""GGUF's metadata as a config.json."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from jquant.architectures.description import ACTIVATIONS, Architecture
-from jquant.architectures.llama import LLAMA
-from jquant.architectures.registry import GGUF_FAMILIES, family_of
-from jquant.architectures.rope import Rope, read_rope
+from jquant.architectures.description import Family
+from jquant.architectures.registry import gguf_family
 from jquant.utils import limits
 from jquant.utils.options import Options
 
 # A tensor that divides each of RoPE's frequencies, as Llama 3's scaling does.
 ROPE_FACTORS = "rope_freqs.weight"
+LONGROPE = {"rope_factors_short.weight": "short_factor", "rope_factors_long.weight": "long_factor"}
+ROPE_TENSORS = ROPE_FACTORS, *LONGROPE
+Factors = Mapping[str, list[float]]
 
-_SCALING_KEYS = {
+SCALING_KEYS = {
     "rope.scaling.type": "rope_type",
     "rope.scaling.factor": "factor",
     "rope.scaling.original_context_length": "original_max_position_embeddings",
@@ -25,12 +26,15 @@ _SCALING_KEYS = {
 _YARN_KEYS = {
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_truncate": "truncate",
 }
 # Multiplies RoPE's gain. llama.cpp heeds it, unlike `yarn_attn_factor`, in which its converter puts
 # either of two fields of config.json that mean different things.
-_GAIN = "rope.scaling.attn_factor"
+GAIN = "rope.scaling.attn_factor"
 # The value at which a key has no effect, where that is not zero.
 _NEUTRAL = {"attention.causal": True, "rope.scaling.yarn_ext_factor": 1.0}
+# The converter writes this, and llama.cpp goes by the architecture.
+_UNREAD = "attention.rope_pattern"
 
 
 def own_keys(metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,34 +43,37 @@ def own_keys(metadata: Mapping[str, Any]) -> dict[str, Any]:
     return {key.removeprefix(prefix): v for key, v in metadata.items() if key.startswith(prefix)}
 
 
+def family_in(metadata: Mapping[str, Any]) -> Family | None:
+    has_experts = bool(own_keys(metadata).get("expert_count"))
+    return gguf_family(metadata.get("general.architecture"), has_experts)
+
+
 def to_config(
-    metadata: Mapping[str, Any],
-    names: Collection[str],
-    vocabulary: int | None,
-    factors: list[float] | None,
+    metadata: Mapping[str, Any], names: Collection[str], vocabulary: int | None, factors: Factors
 ) -> dict[str, Any]:
     """The config.json of a file with the tensors `names`, and a table of `vocabulary` rows."""
     architecture = str(metadata.get("general.architecture"))
     config: dict[str, Any] = {"model_type": architecture}
-    family = GGUF_FAMILIES.get(architecture)
-    if family is None or family.read is None:
+    if (family := family_in(metadata)) is None or family.read is None:
         return config
     keys = {"vocab_size": vocabulary} | {key: _shortest(v) for key, v in own_keys(metadata).items()}
     config |= {field: keys.pop(key) for key, field in family.gguf.keys.items() if key in keys}
-    config |= {"architectures": [family.class_name]}
+    config |= {"model_type": family.model_type, "architectures": [family.class_name]}
     config |= {"tie_word_embeddings": "output.weight" not in names}
     if not family.has("position_embd"):
-        _add_rope_fields(config, keys, factors)
+        _add_rope_fields(family, config, keys, factors)
     if "attn_output" not in family.biased:
         config["attention_bias"] = "blk.0.attn_output.bias" in names
         config["mlp_bias"] = "blk.0.ffn_up.bias" in names
+    config |= family.gguf.implied(config)
     # `read_architecture` refuses those of the rest that llama.cpp heeds, and warns of the others.
+    keys.pop(_UNREAD, None)
     rest = {key: value for key, value in keys.items() if value != _NEUTRAL.get(key, 0)}
     return config | {f"{architecture}.{key}": value for key, value in rest.items()}
 
 
 def _add_rope_fields(
-    config: dict[str, Any], keys: dict[str, Any], factors: list[float] | None
+    family: Family, config: dict[str, Any], keys: dict[str, Any], factors: Factors
 ) -> None:
     options = Options(config)
     depth = config.setdefault(
@@ -75,14 +82,24 @@ def _add_rope_fields(
     for key in "attention.value_length", "rope.dimension_count":
         if keys.get(key) == depth:
             del keys[key]
-    if scaling := _scaling(keys, depth, factors):
+    config.setdefault("rope_theta", 10000)
+    if family.gguf.longrope and "rope.dimension_count" in keys:
+        turned = Options({"rope.dimension_count": keys.pop("rope.dimension_count")})
+        config["partial_rotary_factor"] = turned.size("rope.dimension_count") / options.size(
+            "head_dim"
+        )
+    if both := {field: factors[name] for name, field in LONGROPE.items() if name in factors}:
+        keys.pop("rope.scaling.type", None)
+        gain = keys.pop(GAIN, 1.0)
+        config["rope_scaling"] = {"rope_type": "longrope", **both, "attention_factor": gain}
+    elif scaling := _scaling(keys, depth, factors.get(ROPE_FACTORS)):
         config["rope_scaling"] = scaling
 
 
 def _scaling(keys: dict[str, Any], depth: Any, factors: list[float] | None) -> dict[str, Any]:
     """config.json's `rope_scaling`, from the keys that it takes out."""
-    gain = Options({_GAIN: keys.pop(_GAIN, None)}).number(_GAIN, 1)
-    scaling = {field: keys.pop(key) for key, field in _SCALING_KEYS.items() if key in keys}
+    gain = Options({GAIN: keys.pop(GAIN, None)}).number(GAIN, 1)
+    scaling = {field: keys.pop(key) for key, field in SCALING_KEYS.items() if key in keys}
     # llama.cpp takes a factor with no type as linear.
     if not scaling.get("factor") or scaling.setdefault("rope_type", "linear") == "none":
         scaling = {}
@@ -105,76 +122,3 @@ def _scaling(keys: dict[str, Any], depth: Any, factors: list[float] | None) -> d
 def _shortest(value: Any) -> Any:
     """A float32 as the decimal that was rounded to it."""
     return float(str(np.float32(value))) if isinstance(value, float) else value
-
-
-def from_config(
-    config: Mapping[str, Any], model: Architecture
-) -> tuple[str, dict[str, Any], np.ndarray | None]:
-    """The architecture's name, its own keys, and the tensor `ROPE_FACTORS` if it needs one."""
-    family = family_of(model)
-    name = family.gguf.name
-    usual = [word for word, function in ACTIVATIONS.items() if function == family.gguf.activation]
-    if model.activation not in usual or set(model.score_scales) != {model.depth**-0.5}:
-        raise ValueError(
-            f"llama.cpp runs {name} only with the activation {usual[0]!r} and the usual scale of "
-            "attention scores. Export with '--to compressed-tensors'."
-        )
-    keys: dict[str, Any] = {
-        "block_count": model.layers,
-        # llama.cpp slides no window in these architectures; up to its size, none is needed.
-        "context_length": min(
-            model.context, *(window or model.context for window in model.windows)
-        ),
-        "embedding_length": model.width,
-        "feed_forward_length": model.mlp_width,
-        "attention.head_count": model.heads,
-        "vocab_size": model.vocabulary,
-    }
-    if "attention.head_count_kv" in family.gguf.keys:
-        keys["attention.head_count_kv"] = model.kv_heads
-    keys[f"attention.layer_norm{'_rms' * (family.norm == 'rms')}_epsilon"] = model.epsilon
-    if model.rope is None:
-        return name, keys, None
-    keys |= dict.fromkeys(
-        ["attention.key_length", "attention.value_length", "rope.dimension_count"], model.depth
-    )
-    rope_keys, factors = _rope(name, config, model)
-    return name, keys | rope_keys, factors
-
-
-def _rope(
-    name: str, config: Mapping[str, Any], model: Architecture
-) -> tuple[dict[str, Any], np.ndarray | None]:
-    fields = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
-    base = float(fields.pop("rope_theta", None) or config.get("rope_theta") or 10000)
-    kind = fields.setdefault("rope_type", fields.pop("type", "default"))
-    keys: dict[str, Any] = {"rope.freq_base": base}
-    if kind == "default":
-        return keys, None
-    rope = model.rope
-    assert rope is not None
-    if kind in ("linear", "yarn") and (scaling := _scaling_keys(fields, base, model.depth, rope)):
-        return keys | scaling, None
-    steady = rope.threshold is None or rope.long_frequencies == rope.frequencies
-    if name != LLAMA.gguf.name or rope.gain != 1 or not steady:
-        raise ValueError(
-            f"GGUF cannot hold this {name} model's RoPE scaling, {fields!r:.200}. Export with "
-            "'--to compressed-tensors'."
-        )
-    unscaled = base ** -(np.arange(0, model.depth, 2) / model.depth)
-    return keys, (unscaled / rope.frequencies).astype(np.float32)
-
-
-def _scaling_keys(fields: Mapping[str, Any], base: float, depth: int, rope: Rope) -> dict[str, Any]:
-    """The keys from which llama.cpp would compute this RoPE, if there are any."""
-    if fields.get("factor") is None:
-        return {}
-    kept = {field: fields[field] for field in ("rope_type", "finetuned") if field in fields}
-    kept["factor"] = float(fields["factor"])
-    if kept["rope_type"] == "yarn":  # llama.cpp would take the whole context for the trained one.
-        kept["original_max_position_embeddings"] = round(rope.reach / kept["factor"])
-    plain = read_rope(Options({"rope_scaling": kept, "rope_theta": base}), depth, 1)
-    if plain.frequencies != rope.frequencies:
-        return {}
-    keys = {key: kept[field] for key, field in _SCALING_KEYS.items() if field in kept}
-    return keys | ({} if rope.gain == plain.gain else {_GAIN: rope.gain / plain.gain})

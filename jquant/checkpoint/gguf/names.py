@@ -7,20 +7,28 @@ import numpy as np
 from jquant.architectures.description import Family
 
 _NAME = re.compile(r"(?:blk\.(?P<block>\d+)\.)?(?P<role>\w+)\.(?P<leaf>\w+)")
+_PIECES = {f"ffn_{part}_exps": f"{part}_proj" for part in ("gate", "up", "gate_up", "down")}
 _HEAD_COUNTS = {"attn_q": "attention.head_count", "attn_k": "attention.head_count_kv"}
 
 
 def from_gguf(family: Family, name: str) -> str | None:
-    """None for a tensor that the architecture does not have."""
-    match = _NAME.fullmatch(name)
-    if not (match and family.has(role := match["role"])):
+    """None for a tensor that the architecture does not have. Experts get their pieces' names."""
+    if (match := _NAME.fullmatch(name)) is None:
         return None
-    fits = (match["block"] is not None) == (role in family.block)
-    return f"{family.layer(role, match['block'])}.{match['leaf']}" if fits else None
+    role = next(
+        (own for own, theirs in family.gguf.names.items() if theirs == match["role"]), match["role"]
+    )
+    if (piece := _PIECES.get(role)) and family.has("ffn_down_exps") and match["block"]:
+        experts = family.layer("ffn_down_exps", match["block"]).rpartition(".")[0]
+        return f"{experts}.{piece}.{match['leaf']}"
+    if not family.has(role) or (match["block"] is not None) != (role in family.block):
+        return None
+    return family.layer(role, match["block"]) + f".{match['leaf']}" * (role != "attn_sinks")
 
 
-def to_gguf(role: str, block: int | None, leaf: str) -> str:
-    return f"{role}.{leaf}" if block is None else f"blk.{block}.{role}.{leaf}"
+def to_gguf(family: Family, role: str, block: int | None, leaf: str) -> str:
+    name = f"{family.gguf.names.get(role, role)}.{leaf}"
+    return name if block is None else f"blk.{block}.{name}"
 
 
 def head_count_key(family: Family, name: str) -> str | None:

@@ -2,15 +2,17 @@
 
 import functools
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from jquant.architectures.registry import GGUF_FAMILIES
+from jquant.checkpoint.experts import with_stacks
 from jquant.checkpoint.gguf import container, tokenizer
-from jquant.checkpoint.gguf.config import ROPE_FACTORS, own_keys, to_config
+from jquant.checkpoint.gguf.config import ROPE_TENSORS, family_in, own_keys, to_config
 from jquant.checkpoint.gguf.names import from_gguf, head_count_key, paired_rows
-from jquant.formats.plain import Readers, Tensor
+from jquant.formats.plain import PlainTensor, Readers, Tensor
 from jquant.utils.options import Options
 
 
@@ -25,16 +27,13 @@ class GgufFile:
 
     def __init__(self, path: Path) -> None:
         self._metadata, self._stored = container.scan(path)
-        self._family = GGUF_FAMILIES.get(str(self._metadata.get("general.architecture")))
+        self._family = family_in(self._metadata)
         has_config = self._family is not None and self._family.read is not None
-        factors = self._stored.pop(ROPE_FACTORS, None) if has_config else None
+        present = [name for name in ROPE_TENSORS if has_config and name in self._stored]
+        factors = {name: self._stored.pop(name).entry.read().tolist() for name in present}
         table = self._stored.get("token_embd.weight")
-        self.config = to_config(
-            self._metadata,
-            self._stored,
-            table.entry.shape[0] if table else None,
-            factors.entry.read().tolist() if factors else None,
-        )
+        rows = table.entry.shape[0] if table else None
+        self.config = to_config(self._metadata, self._stored, rows, factors)
         self.quantized = any(stored.kind for stored in self._stored.values())
         self.readers = self._readers()
 
@@ -52,7 +51,19 @@ class GgufFile:
                 "state_dict names for them.",
                 stacklevel=2,
             )
-        return {new or name: functools.partial(self._read, name) for name, new in names.items()}
+        readers = {new or name: functools.partial(self._read, name) for name, new in names.items()}
+        if family is None or not family.has("ffn_down_exps") or not self._gates_are_as_ups():
+            return readers
+        stacks = with_stacks(readers, family.interleaved, np.asarray)
+        return {name: functools.partial(_whole, read) for name, read in stacks.items()}
+
+    def _gates_are_as_ups(self) -> bool:
+        """Whether each layer's have one type. If not, no one stack holds both packed."""
+        ups = {
+            name: self._stored.get(name.replace("_gate_exps.", "_up_exps."))
+            for name in self._stored
+        }
+        return all(up is None or up.kind is self._stored[name].kind for name, up in ups.items())
 
     def _read(self, name: str) -> Tensor:
         (entry, kind), family = self._stored[name], self._family
@@ -63,5 +74,10 @@ class GgufFile:
             return data if kind is None else kind.read(data)
         if kind is not None:
             return kind.read(entry)
-        shifted = family and family.gguf.norms_plus_one and name.endswith("norm.weight")
+        shifted = family and family.norm_offset and name.endswith("norm.weight")
         return entry.read() - 1 if shifted else entry.read()
+
+
+def _whole(read: Callable[[], Any]) -> Tensor:
+    tensor = read()
+    return tensor if isinstance(tensor, PlainTensor) else np.asarray(tensor)

@@ -52,6 +52,12 @@ _TEKKEN = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_O200K = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+{_ENDING}"
+    rf"|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*{_ENDING}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _LLAMA3 = Splitter((_WORDS.replace("DIGITS", r"\p{N}{1,3}"),), whole_words=True, bos=True)
 _QWEN2 = Splitter((_WORDS.replace("DIGITS", r"\p{N}"),), composed=True)
 
@@ -85,6 +91,8 @@ _DEEPSEEK_V3 = (
 SPLITTERS = {
     "gpt-2": Splitter(),
     "smollm": Splitter(digits=True, tokenizer_class="GPT2Tokenizer"),
+    **dict.fromkeys(["refact", "starcoder"], Splitter(digits=True)),
+    "gpt-4o": Splitter((_O200K,), whole_words=True),
     "tekken": Splitter((_TEKKEN,), whole_words=True, bos=True),
     **dict.fromkeys(["llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral"], _LLAMA3),
     **dict.fromkeys(["smaug-bpe", "dbrx"], Splitter(_LLAMA3.patterns)),

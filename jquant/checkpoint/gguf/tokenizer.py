@@ -33,6 +33,7 @@ _LONGEST_PIECE = 512
 
 # llama.cpp stops at these whether or not the metadata says so.
 _ENDS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>"}
+_HARMONY_ENDS = {"<|return|>", "<|call|>"}
 
 
 class Kind(enum.IntEnum):
@@ -163,7 +164,10 @@ def _settings(metadata: Mapping[str, Any]) -> Json:
 
 
 def _usual_ends(added: list[Json]) -> list[int]:
-    return [token["id"] for token in added if token["content"] in _ENDS]
+    # In gpt-oss's format, <|end|> only ends a part of the answer.
+    is_harmony = {token["content"] for token in added} >= _HARMONY_ENDS
+    ends = _ENDS - {"<|end|>"} | _HARMONY_ENDS if is_harmony else _ENDS
+    return [token["id"] for token in added if token["content"] in ends]
 
 
 def _stop_ids(keys: Json, others: list[int]) -> list[int]:

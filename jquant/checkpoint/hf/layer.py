@@ -22,6 +22,7 @@ TELLTALES = (
     ".SCB",
     ".weight.absmax",
     "_proj_blocks",
+    "_proj.biases",
 )
 
 

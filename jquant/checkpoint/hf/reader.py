@@ -16,6 +16,7 @@ from jquant.checkpoint.hf.compressed import CompressedTensors
 from jquant.checkpoint.hf.floats import FbgemmFp8, Fp8, Mxfp4, Mxfp8
 from jquant.checkpoint.hf.gptq import Gptq
 from jquant.checkpoint.hf.layer import DISAGREE, TELLTALES, Layer, Method, not_read
+from jquant.checkpoint.hf.mlx import Mlx
 from jquant.checkpoint.hf.modelopt import ModelOpt
 from jquant.checkpoint.hf.settings import method_name
 from jquant.checkpoint.safetensors_files import Entry
@@ -33,6 +34,7 @@ _METHODS: dict[str, type[Method]] = {
     "fbgemm_fp8": FbgemmFp8,
     "fp8": Fp8,
     "gptq": Gptq,
+    "mlx": Mlx,
     "modelopt": ModelOpt,
     "mxfp4": Mxfp4,
     "mxfp8": Mxfp8,

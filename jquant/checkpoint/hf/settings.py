@@ -63,6 +63,9 @@ def _take_block(config: dict[str, Any]) -> Any:
     if isinstance(text := config.get("text_config"), dict) and _KEY in text:
         blocks.append(text[_KEY])
         config["text_config"] = {key: value for key, value in text.items() if key != _KEY}
+    # MLX has a key of its own, and leaves under the usual one a copy or the source model's.
+    if isinstance(mlx := config.get("quantization"), dict) and {"group_size", "bits"} <= set(mlx):
+        return config.pop("quantization") | {"quant_method": "mlx"}
     older = config.get("compression_config")
     if isinstance(older, dict):
         # At first, the quantization lay one level further down, beside the sparsity.

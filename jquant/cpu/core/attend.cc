@@ -30,7 +30,8 @@ const char* check(const jq_attention& a) {
       holds(a.keys.bytes, {a.batch, a.kv_heads, a.length, a.depth, kDtypeBytes[a.dtype]}) &&
       a.values.bytes == a.keys.bytes &&
       holds(a.key_peaks.bytes, {a.batch, a.kv_heads, a.length, peak_bytes}) &&
-      a.value_peaks.bytes == a.key_peaks.bytes &&
+      a.value_peaks.bytes == a.key_peaks.bytes && (a.cap.bytes == 0 || a.cap.bytes == 4) &&
+      (a.sinks.bytes == 0 || holds(a.sinks.bytes, {a.heads, 4})) &&
       holds(a.mask.bytes, {a.batch, a.tokens, a.length});
   return fits ? nullptr : "a buffer has the wrong size";
 }
@@ -47,6 +48,10 @@ const float* peaks_from(jq_buffer peaks, int64_t slot) {
   return peaks.bytes ? static_cast<const float*>(peaks.data) + slot : nullptr;
 }
 
+float float_at(jq_buffer buffer, int64_t index, float otherwise) {
+  return buffer.bytes ? static_cast<const float*>(buffer.data)[index] : otherwise;
+}
+
 // Adds the pieces of each token's heads of keys and values, and where each head's pieces end.
 void cut(const jq_attention& a, Range tokens, std::vector<AttentionPiece>& pieces,
          std::vector<size_t>& ends) {
@@ -59,11 +64,11 @@ void cut(const jq_attention& a, Range tokens, std::vector<AttentionPiece>& piece
       for (int64_t t = range.begin; t < range.end; t += kPiece) {
         const int64_t slot = (token / a.tokens * a.kv_heads + head) * a.length + t;
         const int64_t at = slot * row_bytes;
-        pieces.push_back({queries + head * sharing * a.depth,
-                          static_cast<const char*>(a.keys.data) + at,
-                          static_cast<const char*>(a.values.data) + at,
-                          peaks_from(a.key_peaks, slot), peaks_from(a.value_peaks, slot), mask + t,
-                          sharing, a.depth, a.dtype, smaller(kPiece, range.end - t), nullptr});
+        pieces.push_back(
+            {queries + head * sharing * a.depth, static_cast<const char*>(a.keys.data) + at,
+             static_cast<const char*>(a.values.data) + at, peaks_from(a.key_peaks, slot),
+             peaks_from(a.value_peaks, slot), mask + t, sharing, a.depth, a.dtype,
+             smaller(kPiece, range.end - t), float_at(a.cap, 0, 0), nullptr});
       }
       ends.push_back(pieces.size());
     }
@@ -72,10 +77,11 @@ void cut(const jq_attention& a, Range tokens, std::vector<AttentionPiece>& piece
 
 // The softmax over all of one query head's pieces. With no position allowed, it gives zeros.
 void join(const AttentionPiece* begin, const AttentionPiece* end, int64_t head, int64_t depth,
-          float* y) {
+          float sink, float* y) {
   const int64_t at = head * (depth + 2);
-  float top = -INFINITY, total = 0;
+  float top = sink;
   for (auto* piece = begin; piece < end; ++piece) top = std::max(top, piece->partial[at + depth]);
+  float total = std::exp(sink - top);
   std::fill_n(y, depth, 0.0f);
   for (auto* piece = begin; piece < end; ++piece) {
     const float* partial = piece->partial + at;
@@ -105,7 +111,8 @@ void attend(const jq_attention& a, Range tokens) {
   parallel_for(tokens.end - tokens.begin, [&](int64_t token) {
     for (int64_t head = token * a.heads; head < (token + 1) * a.heads; ++head) {
       join(pieces.data() + ends[head / sharing], pieces.data() + ends[head / sharing + 1],
-           head % sharing, a.depth, a.y + (tokens.begin * a.heads + head) * a.depth);
+           head % sharing, a.depth, float_at(a.sinks, head % a.heads, -INFINITY),
+           a.y + (tokens.begin * a.heads + head) * a.depth);
     }
   });
 }

@@ -20,6 +20,12 @@ JQ_INLINE F32 exp_negative(F32 x) {
   return x < -87.0f ? F32{} : series * (F32)(((U32)shifted + 127) << 23);
 }
 
+JQ_INLINE F32 soft_capped(F32 x, float cap) {
+  const F32 ratio = x / cap, decay = exp_negative(-2 * maximum(ratio, -ratio));
+  const F32 size = cap * (1 - decay) / (1 + decay);
+  return ratio < 0 ? -size : size;
+}
+
 // An e4m3 code is read as the float16 of the same fields, which is 256 times smaller.
 template <int kDtype>
 JQ_INLINE F32 load_cached(const char* from) {
@@ -121,6 +127,7 @@ void attend_heads(const AttentionPiece& piece, int64_t first) {
     for (int head = 0; head < kHeads; ++head) {
       F32 dots = sum_each(products[head]);
       if constexpr (kRounded) dots *= steps_of<kDtype>(piece.key_peaks, t, piece.length);
+      if (piece.cap) dots = soft_capped(dots, piece.cap);
       store(scores[head] + t, allowed ? dots : splat(-__builtin_inff()));
     }
   }

@@ -74,6 +74,9 @@ typedef struct {
   float* y;               /* Shaped as the queries. */
   /* For JQ_I8 and JQ_E4M3: float32 [batch, kv_heads, length], what the largest code stands for. */
   jq_buffer key_peaks, value_peaks;
+  /* Each is float32, or empty. A cap c turns a score s into c * tanh(s / c). Sinks [heads] are the
+   * scores of one more position, whose value is zero. */
+  jq_buffer cap, sinks;
 } jq_attention;
 
 JQ_EXPORT const char* jq_attend(const jq_attention* attention);

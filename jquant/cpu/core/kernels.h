@@ -73,6 +73,7 @@ struct AttentionPiece {
   const float *key_peaks, *value_peaks;  // Null, unless the cache has 8 bits.
   const uint8_t* mask;
   int64_t heads, depth, dtype, length;
+  float cap;       // Or zero.
   float* partial;  // [heads, depth + 2]: the weighted values, the top score, the weights' sum.
 };
 

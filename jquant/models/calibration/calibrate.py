@@ -13,9 +13,12 @@ from jquant.architectures.description import Architecture
 from jquant.architectures.tensors import KINDS, TensorInfo, tensor_infos
 from jquant.array.views import View
 from jquant.calibration.fitting import calibrate
+from jquant.checkpoint.experts import FloatStack
+from jquant.checkpoint.mapped import mapped
 from jquant.checkpoint.reader import Checkpoint, Tensor
 from jquant.config.config import QuantConfig, as_config
 from jquant.formats.activations import CacheRounding
+from jquant.formats.plain import PlainTensor
 from jquant.formats.scheme import Scheme
 from jquant.models.calibration import texts
 from jquant.models.calibration.folding import finish
@@ -25,7 +28,9 @@ from jquant.models.language_model import LanguageModel
 from jquant.models.network.decoder import Decoder
 from jquant.models.network.layers import Settings
 from jquant.models.weights import state_dict
+from jquant.models.weights.readers import readers_of
 from jquant.tracing.members import Weight
+from jquant.utils.errors import naming
 from jquant.utils.progress import Progress
 
 _WINDOWS = 32
@@ -45,12 +50,12 @@ class FloatModel:
         self, model: Architecture, tensors: Checkpoint, schemes: Mapping[str, Scheme | None]
     ) -> None:
         self._model, infos = model, tensor_infos(model)
-        self._readers = state_dict.readers_of(model, infos, tensors)
+        self._readers = readers_of(model, infos, mapped(tensors) if model.experts else tensors)
         self.others: dict[tuple[str, ...], Any] = {}
         self.weights, self.schemes, self._keys = [], [], []
         for info in infos:
             scheme = schemes.get(info.layer) if info.kind in KINDS else None
-            if scheme is not None and isinstance(self._readers[info.name](), np.ndarray):
+            if scheme is not None and not isinstance(self._readers[info.name](), PlainTensor):
                 self.weights.append(self._weight(info))
                 self.schemes.append(scheme)
                 self._keys.append(info.keys)
@@ -66,19 +71,25 @@ class FloatModel:
         )
 
     def _weight(self, info: TensorInfo) -> Weight:
-        shape = info.shape[::-1] if info.kind == "linear" else info.shape
+        shape = (*info.shape[:-2], *info.shape[:-3:-1]) if info.kind == "linear" else info.shape
         kind, like = KINDS[info.kind], jax.ShapeDtypeStruct(shape, _FLOAT32)
         view = View.plain(shape, -1 if kind == "embedding" else -2)
-        read = functools.partial(self._read, info, None)
+        read = functools.partial(self._stack if info.is_stack else self._read, info)
         return Weight(info.layer, kind, like, read, view)
 
-    def _read(self, info: TensorInfo, scheme: Scheme | None) -> Any:
+    def _stack(self, info: TensorInfo) -> FloatStack:
+        stack = self._readers[info.name]()
+        with naming(info.name):
+            state_dict.check_tensor(info, stack)
+        return FloatStack(info.shape[0], lambda number: state_dict.turned(info, stack[number]))
+
+    def _read(self, info: TensorInfo, scheme: Scheme | None = None) -> Any:
         param = state_dict.to_param(info, self._readers[info.name](), scheme)
         return (jnp.asarray(param) if isinstance(param, np.ndarray) else param).astype(_FLOAT32)
 
 
 def float_logits(model: Architecture, params: Any, ids: jax.Array) -> jax.Array:
-    decoder = Decoder(model, Settings(_FLOAT32, "exact", "auto"))
+    decoder = Decoder(model, Settings(_FLOAT32, "exact", "auto", followed=True))
     output: Any = decoder.apply({"params": params}, ids, jnp.ones(ids.shape, bool), None)
     return output[0]
 

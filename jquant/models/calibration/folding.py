@@ -4,7 +4,7 @@ import collections
 import copy
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from flax import traverse_util
 from jax.typing import ArrayLike
 
 from jquant.architectures.description import Architecture
+from jquant.architectures.registry import family_of
 from jquant.architectures.roles import ROLES
 from jquant.architectures.tensors import tensor_infos
 from jquant.array import is_packed
@@ -47,12 +48,12 @@ def fold(model: Architecture, params: dict[str, Any]) -> dict[str, Any]:
     """Moves into each norm what all the layers that it feeds would do first."""
     flat = traverse_util.flatten_dict(params)
     for norm, layers in _norms(model):
-        kernels = [flat[*layer, "kernel"] for layer in layers]
+        kernels = [flat.get((*layer, "kernel")) for layer in layers]  # A router has none.
         if all(map(is_packed, kernels)):
             if _agree(kernels, "input_shift"):
                 _fold_shift(flat, norm, layers)
             if _agree(kernels, "input_scale"):
-                _fold_scale(flat, norm, layers)
+                _fold_scale(flat, norm, layers, family_of(model).norm_offset)
     return traverse_util.unflatten_dict(flat)
 
 
@@ -61,7 +62,7 @@ def _norms(model: Architecture) -> Iterator[tuple[Keys, list[Keys]]]:
     places = {(info.role, info.block): info.keys[:-1] for info in tensor_infos(model)}
     fed = collections.defaultdict(list)
     for (role, block), keys in places.items():
-        if norm := ROLES[role].norm:
+        if (norm := ROLES[role].norm) and (norm, block) in places:
             fed[places[norm, block]].append(keys)
     yield from fed.items()
 
@@ -83,18 +84,18 @@ def _fold_shift(flat: dict[Keys, Any], norm: Keys, layers: Sequence[Keys]) -> No
         flat[*layer, "kernel"] = dataclasses.replace(q, input_shift=None, output_shift=None)
 
 
-def _fold_scale(flat: dict[Keys, Any], norm: Keys, layers: Sequence[Keys]) -> None:
+def _fold_scale(flat: dict[Keys, Any], norm: Keys, layers: Sequence[Keys], offset: float) -> None:
     scale = flat[*layers[0], "kernel"].input_scale
-    for leaf in "scale", "bias":
-        if (*norm, leaf) in flat:
-            _update(flat, (*norm, leaf), np.multiply, scale[:, 0])
+    _update(flat, (*norm, "scale"), lambda own, by: (own + offset) * by - offset, scale[:, 0])
+    if (*norm, "bias") in flat:
+        _update(flat, (*norm, "bias"), np.multiply, scale[:, 0])
     for layer in layers:
         q = flat[*layer, "kernel"]
         shift = None if q.input_shift is None else q.input_shift * scale
         flat[*layer, "kernel"] = dataclasses.replace(q, input_shift=shift, input_scale=None)
 
 
-def _update(flat: dict[Keys, Any], keys: Keys, op: np.ufunc, operand: jax.Array) -> None:
+def _update(flat: dict[Keys, Any], keys: Keys, op: Callable[..., Any], operand: jax.Array) -> None:
     flat[keys] = jnp.asarray(op(np.asarray(flat[keys], np.float32), operand), flat[keys].dtype)
 
 

@@ -98,7 +98,7 @@ def _room(matrices: Sequence[Weight], vectors: Sequence[jax.Array], bits: float)
 
 
 def _sizes(matrices: Sequence[Weight]) -> np.ndarray:
-    return np.array([[_nbytes(matrix.size, scheme) for scheme in LADDER] for matrix in matrices])
+    return np.array([[_nbytes(m.size, scheme) * m.members for scheme in LADDER] for m in matrices])
 
 
 @functools.cache

@@ -12,14 +12,13 @@ from jquant.array.ops.definition import float32_matmul
 from jquant.array.ops.gpu import fusions
 from jquant.cpu import library
 from jquant.models.network.cache import (
-    KeysOrValues,
     LayerCache,
     Rounded,
     as_floats,
     ends_of,
     extend,
 )
-from jquant.models.network.layers import Settings
+from jquant.models.network.layers import Settings, soft_capped
 
 # Where no kernel serves, a longer cache is read this many slots at a time.
 _SPAN = 512
@@ -37,6 +36,21 @@ class Mask(NamedTuple):
     allowed: jax.Array
     slots: jax.Array
     real: jax.Array | None = None
+
+
+class Scoring(NamedTuple):
+    """What some models add to the softmax.
+
+    Attributes:
+        cap: A soft cap on the scores.
+        sinks: [heads]; for each, the score of one more slot, whose value is zero.
+    """
+
+    cap: jax.Array | None = None
+    sinks: jax.Array | None = None
+
+
+PLAIN = Scoring()
 
 
 class Softmax(NamedTuple):
@@ -75,13 +89,15 @@ def attend(
     mask: Mask,
     cache: LayerCache | None,
     settings: Settings,
+    scoring: Scoring = PLAIN,
 ) -> tuple[jax.Array, LayerCache | None]:
     """Takes [batch, tokens, heads, depth], the queries scaled, and gives [batch, tokens, width]."""
+    args = queries, keys, values, mask, cache, scoring
     if cache is None or settings.implementation == "xla":
-        return _attend(queries, keys, values, mask, cache, fused=False)
+        return _attend(*args, fused=False)
     if settings.on_gpu and not isinstance(cache[0], Rounded) and fusions.attends(queries, cache[0]):
-        return _attend_on_gpu(queries, keys, values, mask, cache)
-    return _attend(queries, keys, values, mask, cache)
+        return _attend_on_gpu(*args)
+    return _attend(*args)
 
 
 def _attend(
@@ -90,6 +106,7 @@ def _attend(
     values: jax.Array,
     mask: Mask,
     cache: LayerCache | None,
+    scoring: Scoring,
     fused: bool = True,
 ) -> tuple[jax.Array, LayerCache | None]:
     new = keys.swapaxes(1, 2), values.swapaxes(1, 2)
@@ -99,42 +116,57 @@ def _attend(
         seen = write(cache[0], new[0]), write(cache[1], new[1])
         cache = None if isinstance(cache[0], Rounded) and cache[0].codes is None else seen
     if cache is not None:
-        mixed = (_filled_attention if fused else xla_attention)(queries, *seen, mask.allowed)
+        mixed = (_filled_attention if fused else xla_attention)(
+            queries, seen, mask.allowed, scoring
+        )
     else:
-        mixed = _result(_softmax(queries, *seen, mask.allowed), queries.dtype)
+        mixed = _result(_softmax(queries, seen, mask.allowed, scoring), scoring, queries.dtype)
     return mixed.reshape(*queries.shape[:2], -1), cache
-
-
-def xla_attention(
-    queries: jax.Array, keys: KeysOrValues, values: KeysOrValues, allowed: jax.Array
-) -> jax.Array:
-    """The definition. A token that may see nothing, which is padding, gets zeros."""
-    return _result(_cached_softmax(queries, keys, values, allowed), queries.dtype)
 
 
 _attend_on_gpu = fusions.fused(_attend, fusions.attend)
 
 
+def xla_attention(
+    queries: jax.Array, held: LayerCache, allowed: jax.Array, scoring: Scoring
+) -> jax.Array:
+    """The definition. A token that may see nothing, which is padding, gets zeros."""
+    return _result(_cached_softmax(queries, held, allowed, scoring), scoring, queries.dtype)
+
+
 @jax.custom_jvp
-def _filled_attention(queries: jax.Array, keys: Any, values: Any, allowed: jax.Array) -> jax.Array:
+def _filled_attention(queries: jax.Array, *args: Any) -> jax.Array:
     """Reads only the slots that are filled. On a CPU, by the one-token kernel for each token."""
-    args = queries, keys, values, allowed
-    if queries.shape[-1] % 16 or library.unsupported_reason() or cpu.is_explicitly_sharded(*args):
-        return span_attention(*args)
-    return lax.platform_dependent(*args, cpu=_kernel, default=span_attention)
+    has_kernel = queries.shape[-1] % 16 == 0 and not library.unsupported_reason()
+    if not has_kernel or cpu.is_explicitly_sharded(queries, args):
+        return span_attention(queries, *args)
+    return lax.platform_dependent(queries, *args, cpu=_kernel, default=span_attention)
 
 
-def span_attention(queries: jax.Array, keys: Any, values: Any, allowed: jax.Array) -> jax.Array:
+_filled_attention.defjvp(lambda primals, tangents: jax.jvp(xla_attention, primals, tangents))
+
+
+def _kernel(queries: jax.Array, held: Any, allowed: jax.Array, scoring: Scoring) -> jax.Array:
+    keys, values = held
+    if not isinstance(keys, Rounded):
+        return cpu.attend(queries, keys, values, allowed, **scoring._asdict())
+    peaks = keys.peaks, values.peaks
+    return cpu.attend(queries, keys.codes, values.codes, allowed, *peaks, **scoring._asdict())
+
+
+def span_attention(
+    queries: jax.Array, held: LayerCache, allowed: jax.Array, scoring: Scoring
+) -> jax.Array:
     """The definition, a span at a time, from the first slot that any token sees to the last."""
     slots = allowed.shape[-1]
     if jax.export.is_symbolic_dim(slots) or slots <= _SPAN:
-        return xla_attention(queries, keys, values, allowed)
+        return xla_attention(queries, held, allowed, scoring)
 
     def read(first: jax.Array) -> Softmax:
         start = jnp.minimum(first, slots - _SPAN)  # The last span moves back to fit.
         cut = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=_SPAN)
-        k, v, seen = jax.tree.map(lambda part: cut(part, axis=2), (keys, values, allowed))
-        return _cached_softmax(queries, k, v, seen & (start + jnp.arange(_SPAN) >= first))
+        span, seen = jax.tree.map(lambda part: cut(part, axis=2), (held, allowed))
+        return _cached_softmax(queries, span, seen & (start + jnp.arange(_SPAN) >= first), scoring)
 
     def advance(span: jax.Array, softmax: Softmax) -> Softmax:
         return _joined(softmax, read(begin + span * _SPAN))
@@ -142,17 +174,22 @@ def span_attention(queries: jax.Array, keys: Any, values: Any, allowed: jax.Arra
     used = allowed.any((0, 1))
     begin = used.argmax().astype(jnp.int32)
     spans = (ends_of(used) - begin + _SPAN - 1) // _SPAN
-    return _result(lax.fori_loop(jnp.int32(1), spans, advance, read(begin)), queries.dtype)
+    softmax = lax.fori_loop(jnp.int32(1), spans, advance, read(begin))
+    return _result(softmax, scoring, queries.dtype)
 
 
-def _cached_softmax(queries: jax.Array, keys: Any, values: Any, allowed: jax.Array) -> Softmax:
+def _cached_softmax(
+    queries: jax.Array, held: LayerCache, allowed: jax.Array, scoring: Scoring
+) -> Softmax:
     """A slot that is free may hold an earlier sequence's NaN, which a weight of 0 would keep."""
-    values = jnp.where(allowed.any(1)[:, None, :, None], as_floats(values), 0)
-    return _softmax(queries, as_floats(keys), values, allowed)
+    values = jnp.where(allowed.any(1)[:, None, :, None], as_floats(held[1]), 0)
+    return _softmax(queries, (as_floats(held[0]), values), allowed, scoring)
 
 
-def _softmax(queries: jax.Array, keys: Any, values: Any, allowed: jax.Array) -> Softmax:
-    scores = jnp.where(allowed[:, None], _product(queries.swapaxes(1, 2), keys.mT), -jnp.inf)
+def _softmax(queries: jax.Array, held: Any, allowed: jax.Array, scoring: Scoring) -> Softmax:
+    keys, values = held
+    scores = soft_capped(_product(queries.swapaxes(1, 2), keys.mT), scoring.cap)
+    scores = jnp.where(allowed[:, None], scores, -jnp.inf)
     top = lax.stop_gradient(jnp.maximum(scores.max(-1, keepdims=True), jnp.finfo(jnp.float32).min))
     weights = jnp.exp(scores - top)
     mixed = _product(weights.astype(queries.dtype), values)
@@ -165,18 +202,12 @@ def _joined(a: Softmax, b: Softmax) -> Softmax:
     return Softmax(top, first * a.total + second * b.total, first * a.mixed + second * b.mixed)
 
 
-def _result(softmax: Softmax, dtype: Any) -> jax.Array:
+def _result(softmax: Softmax, scoring: Scoring, dtype: Any) -> jax.Array:
+    if scoring.sinks is not None:
+        sinks = scoring.sinks.astype(jnp.float32)[:, None, None]
+        softmax = _joined(softmax, Softmax(sinks, jnp.float32(1), jnp.float32(0)))
     # The top score weighs 1, so a total is below that only if nothing was seen.
     return (softmax.mixed / jnp.maximum(softmax.total, 0.5)).swapaxes(1, 2).astype(dtype)
-
-
-def _kernel(queries: jax.Array, keys: Any, values: Any, allowed: jax.Array) -> jax.Array:
-    if isinstance(keys, Rounded):
-        return cpu.attend(queries, keys.codes, values.codes, allowed, keys.peaks, values.peaks)
-    return cpu.attend(queries, keys, values, allowed)
-
-
-_filled_attention.defjvp(lambda primals, tangents: jax.jvp(xla_attention, primals, tangents))
 
 
 def _product(ours: jax.Array, shared: jax.Array) -> jax.Array:

@@ -54,7 +54,7 @@ class Decoder(Part):
         # Nothing can raise under `jit`, and an overfull row or context must not go unnoticed.
         overrun = (place.slots >= place.held.shape[1]) | (place.positions >= model.context)
         x = jnp.where((real & overrun).any(1)[:, None, None], jnp.nan, x)
-        result = x if output == "hidden" else self.head(x, table).astype(jnp.float32)
+        result = x if output == "hidden" else self.head(x, table)
         if cache is None:
             return result, None
         filled = jnp.minimum(cache.filled + ids.shape[1], jnp.int32(cache.slots))

@@ -26,13 +26,14 @@ from jquant.models.placement.streaming import fetch_block, streamed
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """How a model computes."""
+    """How a model computes. If it is `followed`, calibration is tracing its float weights."""
 
     dtype: np.dtype
     precision: Precision
     implementation: str
     kv_cache: CacheRounding | None = None
     split: Split | None = None
+    followed: bool = False
 
     @property
     def on_gpu(self) -> bool:
@@ -74,15 +75,23 @@ class Part(nn.Module):
         return y + params["bias"] if "bias" in params else y
 
     def normalize(self, role: str, x: jax.Array) -> jax.Array:
-        params, centers = self._params(self._name(role)), self.family.norm == "layer"
-        return normalize(x, params, self.model.epsilon, centers).astype(self.settings.dtype)
+        """x as it is, if the model has no such norm."""
+        if (params := self.params_of(role)) is None:
+            return x
+        options = self.model.epsilon, self.family.norm == "layer", self.family.norm_offset
+        return normalize(x, params, *options).astype(self.settings.dtype)
 
     def add_and_normalize(self, role: str, x: jax.Array, branch: jax.Array) -> Sequence[jax.Array]:
         """`x + branch`, and that through a norm; on a GPU, in one launch."""
-        if self.family.norm == "rms" and self.settings.on_gpu and fusions.normalizes(x):
-            scale = self._params(self._name(role))["scale"]
+        params, offset = self.params_of(role), self.family.norm_offset
+        if params and self.family.norm == "rms" and self.settings.on_gpu and fusions.normalizes(x):
+            scale = params["scale"].astype(jnp.float32) + offset if offset else params["scale"]
             return _fused_norm(self.model.epsilon)(x, branch, scale)
         return (x := x + branch), self.normalize(role, x)
+
+    def params_of(self, role: str) -> Any:
+        """Those of a layer in this module, or None if it has none with that role."""
+        return self._params(self._name(role)) if self.family.has(role) else None
 
     def without_padding(self, x: jax.Array, real: jax.Array | None) -> jax.Array:
         """x [batch, tokens, features] with -0 at padding: rows that the CPU's products skip."""
@@ -94,7 +103,10 @@ class Part(nn.Module):
         return table(ids) if split is None else split.looked_up(role, table, ids), table
 
     def head(self, x: jax.Array, table: nn.Embed) -> jax.Array:
-        return table.attend(x) if self.model.tied else self.project(x, "output")[0]
+        """Float32 logits."""
+        logits = table.attend(x) if self.model.tied else self.project(x, "output")[0]
+        logits = scaled(logits.astype(jnp.float32), 1 / self.model.logit_divisor)
+        return soft_capped(logits, self.model.logit_cap)
 
     def block(self, block: "Part", name: str, x: jax.Array, *args: Any) -> Any:
         """Applies a block under a `jit` of its own, so that equal blocks are traced once."""
@@ -114,7 +126,7 @@ class Part(nn.Module):
         params = self._params(name)
         rows = params["embedding"].shape[0]
         if is_packed(params["embedding"]):
-            return streamed(QuantEmbed(rows, **options, **self._kernel_options()), params)
+            return streamed(QuantEmbed(rows, **options, **self.kernel_options), params)
         return streamed(_FloatEmbed(rows, **options), params)
 
     def _dense(self, role: str, biased: bool = True) -> nn.Dense:
@@ -123,11 +135,20 @@ class Part(nn.Module):
         biased = biased and "bias" in params
         options: Any = dict(use_bias=biased, dtype=self.settings.dtype, name=name)
         if is_packed(params["kernel"]):
-            return streamed(QuantDense(features, **options, **self._kernel_options()), params)
+            return streamed(QuantDense(features, **options, **self.kernel_options), params)
         return streamed(nn.Dense(features, **options, precision="highest"), params)
 
-    def _kernel_options(self) -> dict[str, Any]:
+    @property
+    def kernel_options(self) -> dict[str, Any]:
         return dict(precision=self.settings.precision, implementation=self.settings.implementation)
+
+
+def scaled(x: jax.Array, factor: float) -> jax.Array:
+    return x if factor == 1 else x * factor
+
+
+def soft_capped(x: jax.Array, cap: Any) -> jax.Array:
+    return x if cap is None else cap * jnp.tanh(x / cap)
 
 
 @functools.cache

@@ -91,7 +91,7 @@ def _specs(split: Split, keys: Keys, param: Any) -> Any:
         return spec_of([cut.axes for cut in each])
     shards = param.spec.shards
     found = shards.cuts[:: -1 if param.spec.transposed else 1] if shards else ()
-    if [cut for cut in found if cut.axes] != [cut for cut in each if cut.axes]:
+    if [cut for cut in found if cut.axes] != [cut for cut in each[-2:] if cut.axes]:
         raise ValueError(
             f"{'.'.join(keys)} does not lie on the mesh as this model needs. Pass parameters that "
             "came from load_model with the same mesh."

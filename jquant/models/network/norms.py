@@ -10,12 +10,13 @@ from jax import lax
 
 
 def normalize(
-    x: jax.Array, params: Mapping[str, jax.Array], epsilon: float, centers: bool
+    x: jax.Array, params: Mapping[str, jax.Array], epsilon: float, centers: bool, offset: float = 0
 ) -> jax.Array:
     """Along the last axis, in float32 at least. `params` has a `scale`, and may have a `bias`."""
     y = x.astype(jnp.promote_types(x.dtype, jnp.float32))
     y = y - _mean(y) if centers else y
-    y *= lax.rsqrt(_mean(y * y) + epsilon) * params["scale"]
+    scale = params["scale"].astype(y.dtype)
+    y *= lax.rsqrt(_mean(y * y) + epsilon) * (scale + offset if offset else scale)
     return (y + params["bias"] if "bias" in params else y).astype(x.dtype)
 
 

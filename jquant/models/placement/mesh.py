@@ -1,7 +1,8 @@
 """How a language model lies on a mesh, and what its layers do about that on each device.
 
-Over the axis `model`, each device runs a narrower model: some of the heads, of the MLP and of the
-vocabulary. Over the storage axes, its weights are spread further, and gathered as they are needed.
+Over the axis `model`, each device runs a narrower model: some of the heads, of the MLP or the
+experts, and of the vocabulary. Over the storage axes, its weights are spread further, and gathered
+as they are needed.
 """
 
 import dataclasses
@@ -65,18 +66,19 @@ class Split:
         """The cut over `tensor` of each axis that a `Role` names, and of the heads."""
         model, count = self.model, placement.device_count(self.mesh, self.tensor)
         heads, kv_heads = _head_cuts(model, self.tensor, count)
-        queries, size = heads.scaled(model.depth), model.heads * model.depth
-        # A device holds its heads of q, of k and of v: three runs of a fused layer's outputs.
-        thrice = [[(a + at * size, b + at * size) for at in range(3)] for ((a, b),) in queries.runs]
-        fused = queries._replace(size=3 * size, runs=tuple(map(tuple, thrice)))
+        queries, keys = heads.scaled(model.depth), kv_heads.scaled(model.depth)
+        mlp = cuts.evenly(self.tensor, count, model.mlp_width, INPUTS)
+        experts = model.experts.count if model.experts else 1
         return {
             "heads": heads,
             "kv_heads": kv_heads,
             "queries": queries,
-            "keys": kv_heads.scaled(model.depth),
-            "qkv": fused if self.tensor else cuts.whole(3 * size),
+            "keys": keys,
+            "qkv": cuts.end_to_end([queries, keys, keys]),
             "width": cuts.whole(model.width),
-            "mlp": cuts.evenly(self.tensor, count, model.mlp_width, INPUTS),
+            "mlp": mlp,
+            "gate_up": cuts.end_to_end([mlp, mlp]),
+            "experts": cuts.in_steps(self.tensor, count, experts, -(-experts // count)),
             "vocabulary": cuts.evenly(self.tensor, count, model.vocabulary, OUTPUTS),
             "positions": cuts.evenly(self.tensor, count, model.context, OUTPUTS),
         }
@@ -91,17 +93,19 @@ class Split:
     def cuts(self, keys: Keys) -> list[Cut]:
         """Of each axis of a parameter; none if every device holds it whole."""
         role = ROLES[family_of(self.model).role_of(keys[:-1])]
-        if role.kind == "norm":
+        if role.kind in ("norm", "router", "sinks"):
             return []
+        stack = [self.along["experts"]] * (role.kind == "experts")
         # A table is grouped along its features, so those count as its inputs.
-        sides = [self.along[axis] for axis in reversed(role.axes)]
+        axes = role.axes[:-3:-1]
+        sides = [cuts.whole(self.model.size(a)) if stack else self.along[a] for a in axes]
         if keys[-1] == "bias":
-            return [] if role.axes[0] == "width" else [sides[OUTPUTS]]
+            return [] if role.axes[0] == "width" else [*stack, sides[OUTPUTS]]
         if self.storage:
             side = INPUTS if sides[OUTPUTS].axes else OUTPUTS
             count = placement.device_count(self.mesh, self.storage)
             sides[side] = cuts.evenly(self.storage, count, sides[side].size, side)
-        return sides[:: -1 if keys[-1] == "embedding" else 1]
+        return stack + sides[:: -1 if keys[-1] == "embedding" else 1]
 
     def whole(self, keys: Keys, param: Any) -> Any:
         """A float parameter without the padding and the copies that its shards have."""
@@ -119,6 +123,23 @@ class Split:
         if is_packed(kernel) and kernel.spec.shards:
             return layer(per_device.gathered(x, cut))
         return per_device.summed(layer(per_device.zero_padding(x, cut)), cut.axes)
+
+    def all_parts(self, axis: str, x: jax.Array) -> jax.Array:
+        """The whole last axis, of which each device has its part."""
+        return per_device.gathered(x, self.along[axis])
+
+    def own_part(self, axis: str, x: jax.Array) -> jax.Array:
+        return per_device.local_shard(x, self.along[axis])
+
+    def own_experts(self, index: jax.Array) -> jax.Array:
+        """Each expert's place in this device's stack, or -1 if another device has it."""
+        if not self.tensor:
+            return index
+        device, place = jnp.divmod(index, self.along["experts"].step)
+        return jnp.where(device == lax.axis_index(self.tensor), place, -1)
+
+    def total(self, y: jax.Array) -> jax.Array:
+        return per_device.summed(y, self.tensor)
 
     def looked_up(self, role: str, table: Callable[..., jax.Array], ids: jax.Array) -> jax.Array:
         cut = self.along[ROLES[role].axes[0]]

@@ -13,12 +13,14 @@ from jquant.architectures.description import Architecture
 from jquant.architectures.tensors import KINDS, TensorInfo, tensor_infos
 from jquant.array import QuantArray, to_plain
 from jquant.array.sharding import quantizing
+from jquant.checkpoint.experts import FloatStack
 from jquant.checkpoint.mapped import join_rows, mapped, take_rows
 from jquant.formats.cuts import OUTPUTS
 from jquant.formats.layout import BLOCK
 from jquant.formats.plain import PlainTensor, Tensor
 from jquant.formats.scheme import FOREIGN_METHODS, Scheme
 from jquant.models.weights import state_dict
+from jquant.models.weights.readers import readers_of
 from jquant.quantizer.quantize import chunk_width
 from jquant.utils import system
 from jquant.utils.errors import naming
@@ -39,7 +41,7 @@ class ChunkedReader:
         progress: Progress | None,
     ) -> None:
         self.infos = tensor_infos(model)
-        self._readers = state_dict.readers_of(model, self.infos, mapped(tensors))
+        self._readers = readers_of(model, self.infos, mapped(tensors))
         self._schemes = schemes
         self._progress, self._total = progress, sum(math.prod(info.shape) for info in self.infos)
         # A tensor's thread waits for those of its chunks, so they cannot share a pool.
@@ -61,7 +63,8 @@ class ChunkedReader:
         return self._tensors.map(self.tensor, infos)
 
     def tensor(self, info: TensorInfo) -> Tensor:
-        return self.source(info)()
+        tensor = self.source(info)()
+        return np.asarray(tensor) if isinstance(tensor, FloatStack) else tensor
 
     def source(self, info: TensorInfo) -> Callable[[], Tensor]:
         """Gives the tensor, however often it is called. What is left as it is stays on disk."""
@@ -123,7 +126,7 @@ def _constant(tensor: Tensor) -> Callable[[], Tensor]:
 
 def _quantized(info: TensorInfo, tensor: Tensor, scheme: Scheme) -> PlainTensor:
     param = state_dict.to_param(info, tensor, scheme)
-    return to_plain(param.T if info.kind == "linear" else param)
+    return to_plain(state_dict.turned(info, param))
 
 
 def _chunk_bounds(scheme: Scheme, rows: int, inputs: int) -> list[tuple[int, int]]:
@@ -139,6 +142,8 @@ def _chunk_bounds(scheme: Scheme, rows: int, inputs: int) -> list[tuple[int, int
 
 def _separable(info: TensorInfo, scheme: Scheme) -> bool:
     """Whether a row's codes and scales depend on no row outside its own tiles."""
+    if info.is_stack:
+        return False  # It is read an expert at a time anyway.
     if scheme.method in FOREIGN_METHODS and not scheme.double_quant:
         # Their groups run on from one row into the next, unless they end with it.
         group, height = scheme.tile

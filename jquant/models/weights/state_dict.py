@@ -1,9 +1,7 @@
 """Between a checkpoint's tensors and a model's parameters."""
 
 import functools
-import math
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,29 +9,28 @@ import jax
 import numpy as np
 from flax import traverse_util
 
-from jquant.architectures.description import HEAD, Architecture, Family
-from jquant.architectures.registry import family_of
+from jquant.architectures.description import Architecture
 from jquant.architectures.tensors import (
     KINDS,
     TensorInfo,
     head_name,
-    table_name,
     tensor_infos,
     ties_of,
 )
 from jquant.array import from_plain, is_packed
-from jquant.array.ops.decode import dequantize
-from jquant.array.ops.slicing import split as split_packed
-from jquant.checkpoint.mapped import are_equal, take_rows
+from jquant.checkpoint import joining
+from jquant.checkpoint.experts import FloatStack
+from jquant.checkpoint.mapped import mapped
 from jquant.checkpoint.reader import Tensor
 from jquant.config.assign import Layer, assign
-from jquant.config.config import QuantConfig, sparing_head
+from jquant.config.config import QuantConfig, is_named, sparing_head
 from jquant.formats import cuts
 from jquant.formats.plain import PlainTensor, Readers
 from jquant.formats.scheme import Scheme
 from jquant.formats.spec import FLOAT_DTYPES
 from jquant.models.placement.huge_pages import HugePages
 from jquant.models.placement.mesh import Split
+from jquant.models.weights.readers import readers_of, stored_names
 from jquant.params import sharded_reading
 from jquant.params.storage import to_tensor
 from jquant.quantizer.tree import quantize_layer
@@ -48,6 +45,11 @@ def plan(model: Architecture, config: QuantConfig) -> dict[str, Scheme | None]:
         return {}
     layers = [Layer(s.layer, KINDS[s.kind]) for s in tensor_infos(model) if s.kind in KINDS]
     layers += [Layer(name, "linear", tied_to=owner) for name, owner in ties_of(model).items()]
+    # A router stays in float, and a rule may say so.
+    routers = (info.layer for info in tensor_infos(model) if info.kind == "router")
+    layers += [
+        Layer(r, "linear") for r in routers if is_named(config, r) and not config.scheme_for(r)
+    ]
     return assign(sparing_head(config, head_name(model)), layers)
 
 
@@ -61,7 +63,10 @@ def read_params(
 ) -> dict[str, Any]:
     """Reads and quantizes a few tensors at a time, so the float model is never whole in memory."""
     infos = tensor_infos(model)
-    readers = readers_of(model, infos, tensors)
+    readers, keys = readers_of(model, infos, tensors), stored_names(model, tensors)
+    if stacks := [info for info in infos if info.is_stack and schemes.get(info.layer)]:
+        lazy = readers_of(model, infos, mapped(tensors))  # An expert at a time.
+        readers |= {info.name: lazy[info.name] for info in stacks}
     total, pages = sum(int(np.prod(info.shape)) for info in infos), HugePages()
 
     def read(info: TensorInfo) -> Any:
@@ -71,7 +76,7 @@ def read_params(
             param = on_device(to_param(info, readers[info.name](), scheme), dtype, only_looked_up)
             param = jax.tree.map(pages.place, param)
         else:
-            source = _to_source(info, _source(model, info, tensors, readers), scheme)
+            source = _to_source(info, _source(info, tensors, keys, readers), scheme)
             source = source.then(lambda box: _converted(box, dtype, only_looked_up))
             each = split.cuts(info.keys) or list(map(cuts.whole, info.shape))
             param = sharded_reading.read_cut(source, split.mesh, each)
@@ -90,25 +95,41 @@ def to_state_dict(
     flat = traverse_util.flatten_dict(params)
     for info in tensor_infos(model):
         param = flat[info.keys] if split is None else split.whole(info.keys, flat[info.keys])
-        yield info.name, to_tensor(info.name, param.T if info.kind == "linear" else param)
+        tensor = to_tensor(info.name, turned(info, param))
+        is_padded = info.is_stack and isinstance(tensor, PlainTensor)  # As a mesh may have it.
+        yield info.name, joining.members(tensor, slice(info.shape[0])) if is_padded else tensor  # type: ignore[arg-type]
 
 
-def to_param(info: TensorInfo, tensor: Tensor, scheme: Scheme | None) -> Any:
+def turned(info: TensorInfo, weight: Any) -> Any:
+    """Between a checkpoint's order of axes and Flax's, either way."""
+    if info.kind != "linear":
+        return weight
+    return weight.mT if isinstance(weight, np.ndarray | jax.Array) else weight.T
+
+
+def to_param(info: TensorInfo, tensor: Any, scheme: Scheme | None) -> Any:
     with naming(info.name):
-        weight = from_plain(tensor) if isinstance(tensor, PlainTensor) else tensor
+        weight: Any = from_plain(tensor) if isinstance(tensor, PlainTensor) else tensor
         check_tensor(info, weight)
-    if scheme is not None:
-        weight = quantize_layer(info.name, weight, scheme, axis=-2 if info.kind == "conv1d" else -1)
-    return weight.T if info.kind == "linear" else weight
+    axis = -2 if info.kind == "conv1d" else -1
+    if scheme is None:
+        return turned(info, np.asarray(weight) if isinstance(weight, FloatStack) else weight)
+    if is_packed(weight) or not info.is_stack:
+        return turned(info, quantize_layer(info.name, weight, scheme, axis))
+    # A layer's float experts may be gigabytes.
+    each = (
+        quantize_layer(f"{info.name}.{n}", weight[n], scheme, axis) for n in range(info.shape[0])
+    )
+    return turned(info, jax.tree.map(lambda *parts: np.stack(parts), *each))
 
 
 def _source(
-    model: Architecture, info: TensorInfo, tensors: Mapping[str, Tensor], readers: Readers
+    info: TensorInfo, tensors: Mapping[str, Tensor], keys: Mapping[str, str], readers: Readers
 ) -> sharded_reading.Source:
-    """A tensor that holds several projections is read whole."""
-    for key in info.name, info.name.removeprefix(f"{family_of(model).body}."):
-        if key in tensors:
-            return sharded_reading.source_of(tensors, key)
+    """A tensor that its reader cuts, joins or turns is read whole."""
+    is_changed = info.kind == "router" or (info.is_stack and info.kind == "conv1d")
+    if info.name in keys and not is_changed:
+        return sharded_reading.source_of(tensors, keys[info.name])
     return sharded_reading.in_memory(readers[info.name]())
 
 
@@ -145,97 +166,3 @@ def check_tensor(info: TensorInfo, weight: Any) -> None:
         )
     if weight.dtype not in (*FLOAT_DTYPES, np.float64):
         raise ValueError(f"the checkpoint has {weight.dtype}, where a float weight should be.")
-
-
-def readers_of(
-    model: Architecture, infos: Sequence[TensorInfo], tensors: Mapping[str, Tensor]
-) -> dict[str, Callable[[], Tensor]]:
-    """How to read each of the model's tensors. All must be found, and every stored one used."""
-    family = family_of(model)
-    tops = prefix, _ = f"{family.body}.", f"{HEAD}."
-    stored = {name if name.startswith(tops) else prefix + name: name for name in tensors}
-    if twins := set(tensors) - set(stored.values()):
-        raise ValueError(f"The checkpoint has {min(twins)!r} both with and without {prefix!r}.")
-    if model.tied and (head := stored.pop(f"{HEAD}.weight", None)):
-        _check_same(tensors, stored.setdefault(f"{table_name(model)}.weight", head), head)
-    shapes = {info.name: info.shape for info in infos}
-    readers: dict[str, Callable[[], Tensor]] = {}
-    for name, key in stored.items():
-        names = _unfused(family, name)
-        if all(each in shapes for each in names):
-            readers |= _fused_readers(tensors, key, {each: shapes[each][0] for each in names})
-        elif not name.endswith(family.buffers):
-            raise ValueError(
-                f"The checkpoint has {key!r}, for which config.json leaves no place. Fetch both "
-                "from the same source, or take that tensor out if the model does not need it."
-            )
-    if missing := [name for name in shapes if name not in readers]:
-        raise ValueError(f"The checkpoint lacks {missing[0]!r} ({len(missing)} missing in all).")
-    return readers
-
-
-def _unfused(family: Family, name: str) -> list[str]:
-    """The names of the tensors that a stored one holds, end to end."""
-    layer, _, leaf = name.rpartition(".")
-    for fused, roles in family.fused.items():
-        if layer.endswith(fused):
-            return [f"{layer.removesuffix(fused)}{family.block[role]}.{leaf}" for role in roles]
-    return [name]
-
-
-def _check_same(tensors: Mapping[str, Tensor], table: str, head: str) -> None:
-    """A tied head that is stored as well is passed over, so it must be the table."""
-    if table == head:
-        return
-    first, second = tensors[table], tensors[head]
-    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
-        error = 0 if are_equal(tensors, table, head) else math.inf
-    else:
-        error = _distance(first, second)
-    # Even 2-bit codes come this near to their floats, and unrelated weights do not.
-    if not error < 0.7:
-        raise ValueError(
-            f"config.json ties {head} to {table}, but the checkpoint holds different values for "
-            "them. Set tie_word_embeddings to false."
-        )
-    if error:
-        warnings.warn(
-            f"{head} is passed over, as config.json ties it to {table}. They are quantized "
-            "differently; to use both, set tie_word_embeddings to false.",
-            stacklevel=2,
-        )
-
-
-def _distance(first: Tensor, second: Tensor) -> float:
-    """The relative difference of two matrices' first rows."""
-    if first.shape != second.shape or len(first.shape) != 2:
-        return math.inf
-    rows = (take_rows(each, 0, min(each.shape[0], 256)) for each in (first, second))
-    a, b = (
-        np.asarray(dequantize(from_plain(x)) if isinstance(x, PlainTensor) else x, np.float32)
-        for x in rows
-    )
-    return float(np.linalg.norm(a - b) / max(np.linalg.norm(a), np.float32(1e-30)))
-
-
-def _fused_readers(
-    tensors: Mapping[str, Tensor], key: str, sizes: dict[str, int]
-) -> dict[str, Callable[[], Tensor]]:
-    """Readers of the projections that one tensor holds, one after another along its outputs."""
-    ends = np.cumsum(list(sizes.values())).tolist()
-
-    def reader(size: int, end: int) -> Callable[[], Tensor]:
-        if len(sizes) == 1:
-            return lambda: tensors[key]
-        return lambda: _slice_outputs(key, tensors[key], slice(end - size, end), ends[-1])
-
-    return {name: reader(size, end) for (name, size), end in zip(sizes.items(), ends, strict=True)}
-
-
-def _slice_outputs(name: str, tensor: Tensor, rows: slice, total: int) -> Tensor:
-    if tensor.shape[:1] != (total,):
-        raise ValueError(f"{name} has shape {tensor.shape}, but config.json implies {total} rows.")
-    if not isinstance(tensor, PlainTensor):
-        return tensor[rows]
-    ends = [cut for cut in (rows.start, rows.stop) if 0 < cut < total]
-    return to_tensor(name, split_packed(from_plain(tensor), ends, axis=0)[rows.start > 0])

@@ -11,6 +11,7 @@ import transformers
 
 import jquant
 from jquant.architectures.registry import read_architecture
+from tests.architectures.listed import NAMES
 from tests.reference import relative_error
 from tests.tiny_models import IDS, logits, save_tiny
 
@@ -162,7 +163,7 @@ def test_an_older_style_of_config(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gemma2"}, r"'gemma2' is not supported: [^?]*torch_bridge\.load_model"),
+        ({"model_type": "gemma"}, r"'gemma' is not supported: [^?]*torch_bridge\.load_model"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "Classification' is not supported"),
         ({"hidden_act": "mish"}, "hidden_act='mish' is not supported"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "rope_type='spiral' is not supported"),
@@ -203,7 +204,7 @@ def test_yarn_extends_the_context_and_bookkeeping_keys_are_passed_over():
     assert read_architecture(config | {"rope_scaling": scaling}).context == 131072
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3", "gpt2"])
+@pytest.mark.parametrize("model_type", [name for name in NAMES if name != "ministral"])
 def test_our_defaults_are_those_of_transformers(model_type):
     full = transformers.AutoConfig.for_model(model_type).to_dict()
     sizes = "vocab_size hidden_size intermediate_size num_attention_heads num_hidden_layers"

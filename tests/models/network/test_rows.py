@@ -130,10 +130,10 @@ def test_spans_read_only_what_is_filled():
         k, v = (np.float64(each).repeat(2, 1) for each in (keys, values))
         weights = np.exp(queries.swapaxes(1, 2) @ k.mT) * allowed[:, None]
         want = (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(1, 2)
-        got = jax.jit(attention.span_attention)(queries, keys, values, allowed)
+        got = jax.jit(attention.span_attention)(queries, (keys, values), allowed, attention.PLAIN)
         assert relative_error(got, want) < 1e-5
     program = jax.jit(attention.span_attention).lower(
-        queries, *[jnp.zeros((2, 2, 2**16, 8))] * 2, np.zeros((2, 3, 2**16), bool)
+        queries, [jnp.zeros((2, 2, 2**16, 8))] * 2, np.zeros((2, 3, 2**16), bool), attention.PLAIN
     )
     assert program.compile().memory_analysis().temp_size_in_bytes < 2 * 2 * 2**16 * 8 * 4 / 8
 

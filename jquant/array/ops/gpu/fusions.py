@@ -54,14 +54,14 @@ def attends(queries: jax.Array, keys: jax.Array) -> bool:
 
 
 def attend(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, mask: Any, cache: Any
+    queries: jax.Array, keys: jax.Array, values: jax.Array, mask: Any, cache: Any, scoring: Any
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     """`jquant.models.network.attention.attend`, for one token and a cache of floats."""
     from pallas_kernels import attention
 
     new = jnp.concatenate([queries, keys, values], axis=2)[:, 0]
     allowed, slots = mask.allowed[:, 0], mask.slots[:, 0]
-    mixed, *held = attention.attend(new, *cache, allowed, slots, support.card())
+    mixed, *held = attention.attend(new, *cache, allowed, slots, support.card(), *scoring)
     return mixed.reshape(len(new), 1, -1), tuple(held)
 
 
