@@ -46,7 +46,7 @@ def measure(name: str, scheme: str, args: argparse.Namespace) -> None:
         rates = timing.race({**contenders, "read": reader}, rounds)
         rates["llama.cpp"] = max(rates.pop("flash True"), rates.pop("flash False"))
         bytes_a_second = rates.pop("read")
-        if phase == "decode":
+        if phase == "decode" and ours["jquant"]._model.experts is None:
             rates["roofline"] = (
                 shape[0] * bytes_a_second / sum(r.bytes for r in rows(ours["jquant"]))
             )
@@ -56,7 +56,9 @@ def measure(name: str, scheme: str, args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=models.NAMES, default=models.NAMES)
+    parser.add_argument(
+        "--models", nargs="+", choices={*models.NAMES, *models.HUB_NAMES}, default=models.NAMES
+    )
     parser.add_argument("--schemes", nargs="+", choices=["int4", "int8"], default=["int4", "int8"])
     parser.add_argument("--beside", nargs="+", default=[], help="more schemes, for jquant alone")
     parser.add_argument(

@@ -18,6 +18,8 @@ from jquant.interop.gguf.writer import export
 FOLDER = Path(__file__).parents[1] / "build" / "benchmarks"
 HUB_NAMES = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
 NAMES = [*HUB_NAMES, "1B"]
+# A mixture of experts, which is run only when it is named.
+HUB_NAMES["granite"] = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # Makes a program end its output with its peak of memory, in KiB, without importing jquant.
 # `ru_maxrss` would count the memory that the parent had when it forked.
 PRINT_PEAK = """

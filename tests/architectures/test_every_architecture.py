@@ -82,11 +82,21 @@ def test_gguf_holds_the_same_model(tiny, run, tmp_path):
 
 def test_calibration_lowers_the_error(tiny):
     # Few kinds of token, so that there is something to learn about the inputs.
-    windows = np.random.default_rng(0).integers(0, 8, (2, 256))
+    windows = np.random.default_rng(0).integers(0, 4, (4, 256))
     config = {"rules": [{"match": r"*.1.*", "scheme": "int3"}]}
-    want, ids = logits(tiny[2], IDS % 8), IDS % 8
+    want, ids = logits(tiny[2], IDS % 4), IDS % 4
     plain, fitted = (load(tiny[1] / "float", config, calibrate=each) for each in (None, windows))
     assert relative_error(fitted.logits(ids), want) < 0.8 * relative_error(plain.logits(ids), want)
+
+
+@pytest.mark.parametrize("name", ["gemma3_text", "olmo2", "gpt_oss"])
+def test_smoothing_is_folded_into_the_norms_that_can_take_it(name, tmp_path):
+    reference = save_tiny(tmp_path, **fields_of(name) | dict(num_hidden_layers=1))
+    rule = {"match": "*.self_attn.*", "scheme": "int8", "activations": {"smooth": 0.5}}
+    lm = load(tmp_path, {"rules": [rule]}, calibrate=IDS)
+    queries = lm.params["model"]["layers_0"]["self_attn"]["q_proj"]["kernel"]
+    assert (queries.input_scale is None) == (name != "olmo2")
+    assert np.median(np.abs(lm.logits(IDS) - logits(reference))) < 0.02
 
 
 LONGROPE = dict(type="su", short_factor=[1.5] * 6, long_factor=[2.0, 3.0] * 3)

@@ -223,8 +223,9 @@ def test_fp8_stacks_in_blocks(kind, tmp_path):
     assert relative_error(logits(got), logits(model)) < 1e-5
 
 
-def test_gpt_oss_mxfp4(tmp_path):
-    model, random = build("gpt_oss"), np.random.default_rng(0)
+def mxfp4_tensors(model):
+    """As gpt-oss's files hold them. The model gets the values of their codes."""
+    random = np.random.default_rng(0)
     tensors = {key: tensor.numpy() for key, tensor in model.state_dict().items()}
     for key in [key for key in tensors if tensors[key].ndim == 3]:
         stack = tensors.pop(key).swapaxes(1, 2)
@@ -232,6 +233,11 @@ def test_gpt_oss_mxfp4(tmp_path):
         stack[...] = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float32) / 32
         blocks = (codes[..., ::2] | codes[..., 1::2] << 4).reshape(4, -1, 2, 16)
         tensors |= {f"{key}_blocks": blocks, f"{key}_scales": np.full(blocks.shape[:3], 122, "u1")}
+    return tensors
+
+
+def test_gpt_oss_mxfp4(tmp_path):
+    tensors = mxfp4_tensors(model := build("gpt_oss"))
     write_folder(tmp_path, tensors, dict(quant_method="mxfp4"), **model.config.to_dict())
     got = load_model(tmp_path, precision="exact")
     assert list(stacks(got).values()) == ["mxfp4", "mxfp4"]
