@@ -11,7 +11,7 @@ from flax import traverse_util
 
 import jquant
 from jquant.architectures.registry import read_architecture
-from jquant.architectures.tensors import TensorInfo, tensor_infos
+from jquant.architectures.tensors import KINDS, TensorInfo, tensor_infos
 from jquant.config.config import as_config
 from jquant.models.language_model import LanguageModel
 from jquant.models.network.decoder import Decoder
@@ -71,9 +71,10 @@ def language_model(fields: Mapping[str, Any], scheme: str, dtype: Any) -> Langua
     schemes = state_dict.plan(model, as_config(scheme))
 
     def param(info: TensorInfo) -> Any:
-        if (own := schemes.get(info.layer)) is None:
+        if (own := schemes.get(info.layer)) is None or info.kind not in KINDS:
             return (floats(*info.shape) if info.shape[1:] else np.ones(info.shape)).astype(dtype)
-        q = packed(own, *info.shape[::-1]).astype(dtype)
+        q = packed(own, *info.shape[-2:][:: 1 if info.kind == "conv1d" else -1]).astype(dtype)
+        q = jax.tree.map(lambda part: np.broadcast_to(part, info.shape[:-2] + part.shape), q)
         return q.T if info.kind == "embedding" else q
 
     flat = {info.keys: param(info) for info in tensor_infos(model)}

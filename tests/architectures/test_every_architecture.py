@@ -12,12 +12,14 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
+import tokenizers
 import torch
 import transformers
 
 import jquant
 import torch_bridge
 from jquant.array.trees import offloaded_bytes
+from jquant.models.generation.tokenizer import Tokenizer
 from tests.architectures.listed import MIXTURES, NAMES, fields_of
 from tests.reference import relative_error
 from tests.tiny_models import IDS, logits, save_tiny
@@ -60,6 +62,22 @@ def test_a_packed_folder_is_the_same_model_in_transformers_and_by_every_route(ti
 
     assert run("quantize", root / "float", tmp_path / "out", "--quant", json.dumps(QUICK))[0] == 0
     assert jax.tree.all(jax.tree.map(np.array_equal, load(tmp_path / "out").params, lm.params))
+
+
+def test_text_is_split_as_by_transformers(tiny, tmp_path):
+    """Some model types overrule the class that the folder names, which would split digits."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {token: number for number, token in enumerate([*alphabet, "12"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("1", "2")]))
+    steps = tokenizers.pre_tokenizers
+    tokenizer.pre_tokenizer = steps.Sequence([steps.Digits(True), steps.ByteLevel(False)])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    tiny[2].config.save_pretrained(tmp_path)
+    ours = Tokenizer({file.name: file.read_bytes() for file in tmp_path.iterdir()})
+    assert ours.tokens("a 12") == transformers.AutoTokenizer.from_pretrained(tmp_path).encode(
+        "a 12"
+    )
 
 
 def test_offload_with_an_8_bit_cache(tiny, tmp_path):

@@ -31,3 +31,17 @@ def test_attention_against_float64(heads, kv_heads, depth, dtype, each_instructi
     for isa in each_instruction_set():
         got = cpu.attend(*map(jnp.asarray, (queries, keys, values, mask, *key_peaks, *value_peaks)))
         np.testing.assert_allclose(got, want, atol=2e-5, err_msg=isa)
+
+
+@pytest.mark.parametrize(("cap", "sinks"), [(3.0, None), (50.0, [-99, 0, 4, 99]), (None, [1] * 4)])
+def test_soft_caps_and_sinks_against_float64(cap, sinks, each_instruction_set):
+    queries, (keys, values) = normal(1, 9, 4, 16), normal(2, 1, 2, 300, 16, seed=1)
+    mask = np.arange(300) < np.arange(9).reshape(1, 9, 1) * 37
+    scores = np.float64(queries).swapaxes(1, 2) @ keys.repeat(2, 1).mT
+    weights = np.exp(scores if cap is None else cap * np.tanh(scores / cap)) * mask[:, None]
+    totals = weights.sum(-1, keepdims=True) + (np.exp(sinks)[:, None, None] if sinks else 1e-300)
+    want = (weights / totals @ values.repeat(2, 1)).swapaxes(1, 2)
+    scoring = dict(cap=cap and jnp.float32(cap), sinks=sinks and jnp.float32(sinks))
+    for isa in each_instruction_set():
+        got = cpu.attend(*map(jnp.asarray, (queries, keys, values, mask)), **scoring)
+        np.testing.assert_allclose(got, want, atol=2e-5, err_msg=isa)

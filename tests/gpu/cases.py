@@ -143,7 +143,7 @@ def fast_float32(card):
     return _worst(y, np.float64(x) @ w) if y.dtype == jnp.float32 else np.inf
 
 
-def attention(card, heads=4, kv_heads=2, depth=128, slots=301, slot=299):
+def attention(card, heads=4, kv_heads=2, depth=128, slots=301, slot=299, cap=None, sink=None):
     """With holes in the mask, and a NaN in one. The second sequence has another slot, and sees
     only that. The third is padding: it is not kept, and gets zeros.
     """
@@ -156,21 +156,35 @@ def attention(card, heads=4, kv_heads=2, depth=128, slots=301, slot=299):
     allowed[0, 1:slot] = rng.random(slot - 1) < 0.8
     cache[1] = cache[1].at[:, :, 0].set(np.nan)
     keys, values = map(np.float64, cache)
+    sinks = None if sink is None else np.float32([-200, *[sink] * (heads - 1)])
     queries, *fresh = np.split(np.float64(new), [heads, -kv_heads], 1)
     keys[[0, 1], :, own[:2]], values[[0, 1], :, own[:2]] = (each[:2] for each in fresh)
-    mixed, *written = attend(new, *cache, allowed, own, card)
+    mixed, *written = attend(new, *cache, allowed, own, card, cap, sinks)
     exact = [*zip(written, (keys, values), strict=True), (mixed[2], 0 * queries[2])]
-    exact.append((mixed[1], fresh[1][1].repeat(heads // kv_heads, 0)))
+    exact.append(
+        (mixed[1], fresh[1][1].repeat(heads // kv_heads, 0))
+        if sink is None
+        else (mixed[1, 0], fresh[1][1, 0])
+    )
     if not all(np.array_equal(np.float64(got), want, equal_nan=True) for got, want in exact):
         return np.inf
     values = np.nan_to_num(values)
     keys, values = (each[0].repeat(heads // kv_heads, 0) for each in (keys, values))
-    weights = np.exp(np.einsum("hd,hsd->hs", queries[0], keys)) * allowed[0]
-    return _worst(mixed[0], np.einsum("hs,hsd->hd", weights / weights.sum(1)[:, None], values))
+    scores = np.einsum("hd,hsd->hs", queries[0], keys)
+    weights = np.exp(scores if cap is None else cap * np.tanh(scores / cap)) * allowed[0]
+    totals = weights.sum(1) + (0 if sink is None else np.exp(np.float64(sinks)))
+    return _worst(mixed[0], np.einsum("hs,hsd->hd", weights / totals[:, None], values))
+
+
+def capped_attention_with_sinks(card):
+    return attention(card, heads=2, kv_heads=1, depth=64, slots=24, slot=20, cap=2.0, sink=3.0)
 
 
 # Each takes a card, and gives its worst error as `worst_weight` does.
 WHOLE = {
     check.__name__.replace("_", " "): check
-    for check in (joined_weights, indexed_experts, grouped_experts, fast_float32, attention)
+    for check in (
+        *(joined_weights, indexed_experts, grouped_experts, fast_float32),
+        *(attention, capped_attention_with_sinks),
+    )
 }

@@ -94,6 +94,22 @@ def test_attention_makes_no_copy_of_a_long_cache(on_a_gpu, tokens, rounding):
     assert program.temporary_bytes < 8 * 8 * 8192 * 128 * 2 / 3  # Of the keys alone.
 
 
+@pytest.mark.compiler
+@pytest.mark.on_jax("newest")
+@pytest.mark.parametrize("name", ["gemma2", "gpt_oss"])
+def test_soft_caps_sinks_and_experts_stay_on_the_kernels(on_a_gpu, name):
+    from tests.gpu import compiler
+
+    fields = random_models.TINY | dict(model_type=name, num_hidden_layers=1, head_dim=64)
+    lm = random_models.language_model(fields, "int4", jnp.bfloat16)
+    hlo = compiler.compile_for(
+        "sm_90", lm.apply, lm.params, np.ones((1, 1), np.int32), lm.init_cache(1, 512)
+    ).hlo
+    # Attention, four products and the head; and the norms before each branch and the head.
+    assert len(re.findall(f"custom-call.*{KERNEL}", hlo)) == 1 + 4 + 1 + 3
+    assert " while(" not in hlo
+
+
 @pytest.mark.parametrize("transform", ["vmap", "grad"])
 def test_a_step_can_be_mapped_and_differentiated(tiny, on_a_gpu, transform):
     lm = jquant.load_model(tiny, "int4")

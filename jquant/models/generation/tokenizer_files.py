@@ -65,11 +65,9 @@ _CLASSES = {
     ),
 }
 # By model type, the class where no file names one; and the class whatever a file names.
-_USUAL_CLASS = {"gpt2": "GPT2Tokenizer", "qwen3": "Qwen2Tokenizer"}
-_FORCED_CLASS = {
-    "qwen2": "Qwen2Tokenizer",
-    **dict.fromkeys(["mistral", "ministral"], "TokenizersBackend"),
-}
+_USUAL_CLASS = {"gpt2": "GPT2Tokenizer", **dict.fromkeys(["qwen3", "qwen3_moe"], "Qwen2Tokenizer")}
+_BY_THE_FILE = "mistral", "ministral", "mixtral", "phi3", "olmo2", "granite", "granitemoe"
+_FORCED_CLASS = {"qwen2": "Qwen2Tokenizer", **dict.fromkeys(_BY_THE_FILE, "TokenizersBackend")}
 
 
 def has_tokenizer(files: Mapping[str, bytes]) -> bool:

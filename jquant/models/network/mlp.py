@@ -16,6 +16,7 @@ from jquant.array.ops.definition import float32_matmul
 from jquant.array.ops.gather import float_gathered
 from jquant.array.ops.matmul import matmul
 from jquant.models.network.layers import Part
+from jquant.models.network.norms import ordered_sum
 
 _FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
@@ -53,7 +54,7 @@ class Mlp(Part):
 
     def _mixture(self, experts: Experts, x: jax.Array, real: jax.Array | None) -> jax.Array:
         """Of x [tokens, width]. Each product has a row for each token and each expert it chose."""
-        shares, index = self._route(experts, x)
+        shares, index = self._route(experts, x, is_cached=real is not None)
         split = self.settings.split
         index = index if split is None else split.own_experts(index)
         index = (index if real is None else jnp.where(real.reshape(-1, 1), index, -1)).ravel()
@@ -64,14 +65,19 @@ class Mlp(Part):
         total = functools.reduce(operator.add, parts)
         return (total if split is None else split.total(total)).astype(x.dtype)
 
-    def _route(self, experts: Experts, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _route(
+        self, experts: Experts, x: jax.Array, is_cached: bool
+    ) -> tuple[jax.Array, jax.Array]:
         """The float32 shares and the numbers of each token's experts, as [tokens, chosen]."""
         router = self.params_of("ffn_gate_inp")
-        scores = float32_matmul(x, router["weight"].T)
+        if is_cached and jax.default_backend() == "cpu":
+            scores = ordered_sum(x[:, None].astype(jnp.float32) * router["weight"])
+        else:
+            scores = float32_matmul(x, router["weight"].T)
         scores = scores + router["bias"] if "bias" in router else scores
         best, index = lax.top_k(scores, experts.chosen)
-        among = best if experts.normalized else scores
-        return jnp.exp(best - jax.nn.logsumexp(among, -1, keepdims=True)), index
+        odds, others = (jnp.exp(each - best[:, :1]) for each in (best, scores))
+        return odds / ordered_sum(odds if experts.normalized else others)[:, None], index
 
     def _product(self, role: str, x: jax.Array, index: jax.Array) -> jax.Array:
         """Each row by its own expert. A row whose index is -1 costs nothing, and gives zeros."""

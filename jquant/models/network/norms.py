@@ -21,15 +21,18 @@ def normalize(
 
 
 def _mean(x: jax.Array) -> jax.Array:
-    """On a CPU, XLA sums few rows in another order than many, and more slowly than this.
+    return ordered_sum(x)[..., None] / x.shape[-1]
+
+
+def ordered_sum(x: jax.Array) -> jax.Array:
+    """Along the last axis. On a CPU, XLA sums few rows in another order than many.
 
     A last bit that differs can flip an activation's rounding, and in the end a token. A prompt's
     answer would then depend on its neighbours in the batch.
     """
-    size = x.shape[-1]
     while jax.default_backend() == "cpu" and (parts := _small_factor(x.shape[-1])):
         x = functools.reduce(operator.add, jnp.split(x, parts, -1))
-    return x.sum(-1, keepdims=True) / size
+    return x.sum(-1)
 
 
 def _small_factor(size: int) -> int | None:
