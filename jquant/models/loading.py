@@ -39,7 +39,7 @@ def load_model(
     offload: offload_options.Place | None = None,
     progress: Progress | None = None,
 ) -> LanguageModel:
-    """Loads a llama, mistral, ministral, qwen2, qwen3 or gpt2 model, a tensor at a time.
+    """Loads a causal language model, a tensor at a time.
 
     Args:
         source: A name on the Hugging Face Hub, a folder, a safetensors file in one, or a GGUF

@@ -79,7 +79,7 @@ class Batch:
     def __iter__(self) -> Iterator[dict[int, list[int]]]:
         try:
             yield from hosts.noticing_lost_hosts(self._runs())
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
+        except (RuntimeError, ValueError) as error:
             if "KeyboardInterrupt" not in str(error):
                 raise
             self.cache = None  # Ctrl-C came while a callback fetched weights, and failed the step.

@@ -71,7 +71,9 @@ class Mlp(Part):
         """The float32 shares and the numbers of each token's experts, as [tokens, chosen]."""
         router = self.params_of("ffn_gate_inp")
         if is_cached and jax.default_backend() == "cpu":
-            scores = ordered_sum(x[:, None].astype(jnp.float32) * router["weight"])
+            # A token at a time: XLA's product sums in an order that depends on the number of rows.
+            weight = router["weight"].astype(jnp.float32)
+            scores = lax.map(lambda token: weight @ token, x.astype(jnp.float32))
         else:
             scores = float32_matmul(x, router["weight"].T)
         scores = scores + router["bias"] if "bias" in router else scores
