@@ -53,17 +53,25 @@ def with_stacks(readers: Readers, interleaved: bool, decode: Decode) -> dict[str
     pieces: dict[str, Any] = defaultdict(lambda: defaultdict(dict))
     others = {}
     for name, read in readers.items():
-        if (match := _PIECE.fullmatch(name)) is None:
+        if (piece := place_in_stack(name)) is None:
             others[name] = read
             continue
-        part = _PARTS.get(match["part"], match["part"])
-        stack = f"{match['home']}.experts.{'down' if part == 'down_proj' else 'gate_up'}_proj"
-        number = match["number"] and int(match["number"])
-        pieces[stack + "_bias" * (match["leaf"] == "bias")][part][number] = read
+        stack, part, number = piece
+        pieces[stack][part][number] = read
     for name, own in pieces.items():
         _check_complete(name, own, is_there=name in others)
     join = functools.partial(_joined, interleaved=interleaved, decode=decode)
     return others | {name: functools.partial(join, name, own) for name, own in pieces.items()}
+
+
+def place_in_stack(name: str) -> tuple[str, str, int | None] | None:
+    """The stack that a tensor goes into, its part, and its expert if it has but one."""
+    if (match := _PIECE.fullmatch(name)) is None:
+        return None
+    part = _PARTS.get(match["part"], match["part"])
+    stack = f"{match['home']}.experts.{'down' if part == 'down_proj' else 'gate_up'}_proj"
+    number = int(match["number"]) if match["number"] else None
+    return stack + "_bias" * (match["leaf"] == "bias"), part, number
 
 
 def _check_complete(name: str, pieces: Pieces, is_there: bool) -> None:

@@ -20,7 +20,7 @@ from jquant.checkpoint.header import FORMAT_VERSION, check_fields, read_header
 from jquant.checkpoint.hf import reader as hf
 from jquant.checkpoint.hf import rounding
 from jquant.checkpoint.hf.settings import method_name, with_settings
-from jquant.formats.activations import Activations, CacheRounding, read_cache
+from jquant.formats.activations import CacheRounding, read_cache
 from jquant.formats.plain import PlainTensor, Readers, Tensor
 from jquant.formats.spec import GRIDS
 from jquant.utils.errors import naming
@@ -56,7 +56,7 @@ class Checkpoint(Mapping[str, Tensor]):
         self._listed: list[str] = []
         file = gguf_file(self.path)
         self._readers = self._open_safetensors() if file is None else self._open_gguf(file)
-        self._roundings: dict[str, tuple[Activations, float | None]] = {}
+        self._roundings: dict[str, rounding.Rounding] = {}
         if rounded:
             with naming(self.path):
                 self._adopt_roundings()
@@ -106,7 +106,8 @@ class Checkpoint(Mapping[str, Tensor]):
                 "it asks for no rounding of activations. Leave out activations=True, or give a "
                 "config whose rules have 'activations'."
             )
-        self._roundings, entry = rounding.layer_roundings(notes), self.config["quantization_config"]
+        self._roundings = rounding.layer_roundings(notes, self)
+        entry = self.config["quantization_config"]
         entry.pop("activations", None)
         self.entries = {k: v for k, v in self.entries.items() if k not in self._roundings}
         if cache := rounding.cache_rounding(notes):

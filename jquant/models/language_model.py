@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jquant.architectures.registry import text_config
+from jquant.architectures.registry import read_architecture, text_config
 from jquant.architectures.tensors import ties_of
 from jquant.array import has_packed
 from jquant.checkpoint.reader import CONFIG
@@ -27,6 +27,7 @@ from jquant.models.generation.tokenizer import Arguments, Prompt, Tokenizer
 from jquant.models.network.cache import Cache
 from jquant.models.network.decoder import Decoder
 from jquant.models.weights import state_dict
+from jquant.models.weights.readers import own_notes
 from jquant.params import hosts
 from jquant.utils.textfiles import parse_json
 
@@ -308,6 +309,8 @@ def saved_files(
 ) -> dict[str, bytes]:
     """A model's files, with what is quantized in its config.json."""
     config = text_config(parse_json(files[CONFIG]))
+    if notes := (config.get("quantization_config") or {}).get("activations"):
+        config["quantization_config"]["activations"] = own_notes(read_architecture(config), notes)
     if packed or kv_cache:
         entry = config.get("quantization_config") or QUANTIZATION_CONFIG
         config["quantization_config"] = entry | (

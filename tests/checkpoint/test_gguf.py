@@ -220,6 +220,14 @@ def test_pre_tokenizers_by_name(name, bos, want):
     assert ours.frame() == ([0] * bos, [])
     again = vocabulary.to_metadata(files, len(tokens))[tokenizer.PREFIX + "pre"]
     assert again == (name if "deepseek" in name else "llama-bpe")
+    # OLMo 2 spells its cuts the other way round.
+    turned = files["tokenizer.json"].replace(
+        b'"Isolated", "invert": false', b'"Removed", "invert": true'
+    )
+    assert turned != files["tokenizer.json"]
+    if again == "llama-bpe":
+        metadata = vocabulary.to_metadata(files | {"tokenizer.json": turned}, len(tokens))
+        assert metadata[tokenizer.PREFIX + "pre"] == again
 
 
 @pytest.mark.parametrize(
@@ -266,6 +274,18 @@ def pieces():
         **{"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2},
     }
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+
+
+def test_phi3s_tokens_eat_spaces_both_ways():
+    """As in llama.cpp, which knows the model by its name."""
+    metadata = pieces() | {"general.name": "Phi-3 Mini"}
+    (tokens := metadata["tokenizer.ggml.tokens"])[3] = "<|user|>"
+    metadata["tokenizer.ggml.token_type"][3] = 3
+    exported = vocabulary.to_metadata(tokenizer.to_files(metadata), len(tokens))
+    del exported[tokenizer.OVERRIDES]
+    for each in metadata, exported:
+        ids = Tokenizer(tokenizer.to_files(each)).encode("<|user|>\nHello</s>\n", chat=False)
+        assert [tokens[id_] for id_ in ids] == ["<s>", "<|user|>", "▁He", "llo", "</s>"]
 
 
 def test_sentencepiece_merges_by_score_both_ways():

@@ -13,7 +13,7 @@ from jquant.utils.textfiles import parse_json
 
 Json = dict[str, Any]
 PREFIX = "tokenizer.ggml."
-TEMPLATE = "tokenizer.chat_template"
+TEMPLATE, NAME = "tokenizer.chat_template", "general.name"
 # Our exports keep here, as JSON, what GGUF has no key for, such as a token that eats spaces.
 OVERRIDES = "tokenizer.jquant.overrides"
 SPECIAL_TOKENS = {
@@ -83,6 +83,8 @@ def to_fields(metadata: Mapping[str, Any]) -> dict[str, Json]:
         _SETTINGS: {"tokenizer_class": splitter.tokenizer_class} | settings,
         _GENERATION: {"eos_token_id": _stop_ids(keys, _usual_ends(added))},
     }
+    if re.search("phi-?3", str(metadata.get(NAME)).lower()):
+        _as_phi3(files["tokenizer.json"], keys)
     with naming(OVERRIDES):
         _override(files, keys, metadata.get(OVERRIDES, "{}"))
     return files
@@ -103,6 +105,14 @@ def piece_steps(prefixed: bool, legacy: bool = False) -> Json:
         "pre_tokenizer": inward,
         "decoder": {"type": "Sequence", "decoders": [*outward, *[strip] * prefixed]},
     }
+
+
+def _as_phi3(fields: Json, keys: Json) -> None:
+    """Its special tokens eat the spaces after them. GGUF tells this only by the model's name."""
+    for token in fields["added_tokens"]:
+        token["rstrip"] = token["content"] not in ("<unk>", "<s>", "<|endoftext|>")
+    if keys["model"] == "llama":
+        fields |= piece_steps(bool(keys.get("add_space_prefix", True)), legacy=True)
 
 
 def _keys(metadata: Mapping[str, Any]) -> Json:

@@ -5,7 +5,8 @@ A method's reader has noted it by layer: the `rounding` in words, and the file's
 
 import dataclasses
 import re
-from collections.abc import Mapping
+import warnings
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from jquant.formats.plain import PlainTensor
 from jquant.utils.errors import naming
 
 Notes = Mapping[str, Mapping[str, Any]]
+# With the peak of static activations: one, or one for each expert.
+Rounding = tuple[Activations, list[float]]
 
 _WORDS = re.compile(
     r"(?P<format>int8|fp8) per (?:(?P<unit>token|tensor|attn_head)|group of (?P<group>\d{1,9})), "
@@ -28,20 +31,36 @@ _CACHE_SCALES = (
 )
 
 
-def layer_roundings(notes: Notes) -> dict[str, tuple[Activations, float | None]]:
-    """By the name of a weight, its activations, and their peak if that is static."""
+def layer_roundings(notes: Notes, tensors: Container[str]) -> dict[str, Rounding]:
+    """By the name of a weight. A stack of experts may have no `.weight` in its name."""
     roundings = {}
     for layer, fields in notes.items():
         if "rounding" in fields and layer != "kv_cache":
             with naming(layer):
                 how = _read_words(fields["rounding"])
-                roundings[f"{layer}.weight"] = how, _peak(fields, how) if how.is_static else None
+                name = layer if layer in tensors else f"{layer}.weight"
+                roundings[name] = how, _peaks(fields, how) if how.is_static else []
+    if lost := [name for name in roundings if name not in tensors]:
+        warnings.warn(
+            f"The checkpoint asks to round the inputs of {lost[0]!r:.120}, but has no such tensor "
+            f"({len(lost)} in all). Give activations=True for the checkpoint that it came from.",
+            stacklevel=2,
+        )
     return roundings
 
 
-def with_rounding(tensor: PlainTensor, how: Activations, peak: float | None) -> PlainTensor:
-    extra = {} if peak is None else {"input_peak": np.full((1, 1), peak, np.float32)}
+def with_rounding(tensor: PlainTensor, how: Activations, peaks: list[float]) -> PlainTensor:
+    stack = tensor.shape[:-2]
+    if len(peaks) > 1 and (len(peaks),) != stack:
+        raise ValueError(f"static activations need one input_scale, not {len(peaks)}.")
+    extra = {"input_peak": np.resize(np.array(peaks, np.float32), (*stack, 1, 1))} if peaks else {}
     return dataclasses.replace(tensor, parts={**tensor.parts, **extra}, activations=how)
+
+
+def joined_notes(members: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Those of a stack, from those of its experts."""
+    scales = (part for part, value in members[0].items() if isinstance(value, list))
+    return {**members[0], **{p: [x for each in members for x in each.get(p, ())] for p in scales}}
 
 
 def cache_rounding(notes: Notes) -> CacheRounding | None:
@@ -82,10 +101,10 @@ def _read_words(words: object) -> Activations:
     return dataclasses.replace(how, scale=scale, group=group, threshold=threshold)
 
 
-def _peak(fields: Mapping[str, Any], how: Activations) -> float:
+def _peaks(fields: Mapping[str, Any], how: Activations) -> list[float]:
     match fields.get("input_scale", fields.get("activation_scale")):
-        case [float(step) | int(step)] if abs(step) < 1e35:
-            return step * how.top
+        case [_, *_] as steps if all(type(s) in (int, float) and abs(s) < 1e35 for s in steps):
+            return [step * how.top for step in steps]
         case other:
             raise ValueError(f"static activations need one input_scale, not {other!r:.80}.")
 

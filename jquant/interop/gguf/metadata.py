@@ -14,7 +14,10 @@ from jquant.utils.options import Options
 
 Keys = dict[str, Any]
 Tensors = dict[str, np.ndarray]
-_WAY_OUT = "Export with '--to compressed-tensors'."
+_WAY_OUT = (
+    "Leave out '--to' for a folder that transformers opens with jquant installed, or export a "
+    "dense model with '--to compressed-tensors'."
+)
 
 
 def from_config(config: Mapping[str, Any], model: Architecture) -> tuple[str, Keys, Tensors]:

@@ -7,6 +7,7 @@ from typing import Any
 from jquant.checkpoint.gguf.splitters import SPLITTERS
 from jquant.checkpoint.gguf.tokenizer import (
     BYTE,
+    NAME,
     OVERRIDES,
     PREFIX,
     SPACE,
@@ -39,6 +40,8 @@ def to_metadata(files: Mapping[str, bytes], size: int) -> dict[str, Any]:
     keys |= _special_ids(tokenizer, tokens)
     metadata = {PREFIX + key: value for key, value in keys.items()}
     metadata |= {TEMPLATE: tokenizer.template} if tokenizer.template else {}
+    if any(token["content"] == "<|user|>" and token["rstrip"] for token in fields["added_tokens"]):
+        metadata[NAME] = "phi3"  # Only for this name does llama.cpp let tokens eat spaces.
     return metadata | {OVERRIDES: json.dumps(_overrides(tokenizer, fields, metadata))}
 
 
@@ -68,9 +71,11 @@ def _merges(fields: Json) -> list[str]:
 def _bytes(fields: Json, written: Json) -> Json:
     """llama.cpp's names stand for what tokenizer.json says, whatever a class makes of it."""
     cutters = [each.get("pre_tokenizer") or {} for each in (written, fields)]
+    whole_words = bool(fields["model"].get("ignore_merges"))
+    nearest = sorted(SPLITTERS.items(), key=lambda item: item[1].whole_words != whole_words)
     for cutter in cutters:
         steps = list(map(_essence, cutter.get("pretokenizers", [cutter])))
-        for name, splitter in SPLITTERS.items():
+        for name, splitter in nearest:
             if steps == list(map(_essence, splitter.steps())):
                 return {"model": "gpt2", "pre": name, "merges": _merges(fields)}
     raise _refusal(f"the pre-tokenizer {cutters[-1]!r:.200}")
@@ -79,6 +84,10 @@ def _bytes(fields: Json, written: Json) -> Json:
 def _essence(step: Json) -> Json:
     """A step of a pre-tokenizer, with its defaults, and without what bears only on offsets."""
     defaults = {"use_regex": True} if step.get("type") == "ByteLevel" else {}
+    covers_all = str(step.get("pattern", {}).get("Regex")).endswith(r"|\s+")
+    if covers_all and (step.get("behavior"), step.get("invert")) == ("Removed", True):
+        # It keeps only the matches, and nothing lies between those.
+        step = step | {"behavior": "Isolated", "invert": False}
     return defaults | step | {"trim_offsets": None}
 
 

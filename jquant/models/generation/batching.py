@@ -73,6 +73,9 @@ class Batch:
         self._stops = np.zeros(decoder.model.vocabulary + 1, bool)
         self._stops[[*stop_ids, -1]] = True
         self._chunk = _CHUNK.get(jax.default_backend(), _DEFAULT_CHUNK)
+        rope = decoder.model.rope
+        # Past this length LongRoPE turns every position anew, so a sequence is read once more.
+        self._switch = rope.threshold if rope and rope.long_frequencies else None
         self._single: Cache | None = None  # For a prompt that is read by itself.
         self._nothing_seen: dict[int, jax.Array] = {}
 
@@ -89,12 +92,23 @@ class Batch:
         while True:
             self._serving = {row: n for row, n in self._serving.items() if self._requests[n].left}
             free = [row for row in range(self._width) if row not in self._serving]
-            if free and self._waiting:
+            if stale := {r: n for r, n in self._serving.items() if not self._steps_left(n)}:
+                for number in stale.values():
+                    self._requests[number].cached = 0
+                yield self._admit(stale)
+            elif free and self._waiting:
                 yield self._admit({row: self._waiting.popleft() for row in free if self._waiting})
             elif self._serving:
                 yield self._decode()
             else:
                 return
+
+    def _steps_left(self, number: int) -> int:
+        """How many tokens a request can add with what the cache holds."""
+        request = self._requests[number]
+        if self._switch is None or request.length > self._switch + 1:
+            return request.left
+        return min(request.left, self._switch + 1 - request.length)
 
     def _admit(self, new: Mapping[int, int]) -> dict[int, list[int]]:
         """Reads the prompts of these requests into their rows."""
@@ -118,8 +132,8 @@ class Batch:
         return jax.default_backend() != "cpu" and 2 * count > rows
 
     def _read_alone(self, row: int, number: int) -> np.ndarray:
-        if self._single is None:
-            slots = slots_for(max(len(request.prompt) for request in self._requests))
+        if self._single is None or self._single.slots < self._requests[number].length:
+            slots = slots_for(max(request.length for request in self._requests))
             self._single = self._decoder.empty_cache(self.params, 1, slots)
         token, self._single = self._read(self._single, {0: number})
         sizes = self._decoder, self.cache.real.shape, self._single.slots
@@ -130,12 +144,12 @@ class Batch:
     def _read(self, cache: Cache, new: Mapping[int, int]) -> tuple[jax.Array, Cache]:
         """Pads on the left, so that every prompt ends in the last chunk."""
         rows, requests = len(cache.real), {row: self._requests[n] for row, n in new.items()}
-        width = _round_up(max(len(r.prompt) - r.cached for r in requests.values()), self._chunk)
+        width = _round_up(max(r.length - r.cached for r in requests.values()), self._chunk)
         ids, lengths = np.full((rows, width), NONE, np.int32), np.ones(rows, np.int32)
         kept, history = np.full(rows, cache.slots, np.int32), self._history(rows, new)
         for row, request in requests.items():
-            ids[row, request.cached - len(request.prompt) :] = request.prompt[request.cached :]
-            kept[row], lengths[row] = request.cached, len(request.prompt)
+            ids[row, request.cached - request.length :] = request.tokens[request.cached :]
+            kept[row], lengths[row] = request.cached, request.length
         for part in np.split(ids, width // self._chunk, axis=1):
             tokens, cache = self._call(steps.prefill, cache, Chunk(part, kept, lengths), history)
             kept = np.full_like(kept, cache.slots)
@@ -145,8 +159,7 @@ class Batch:
         rows = len(self.cache.real)
         tokens, counts = np.zeros((2, rows), np.int32)
         for row, number in self._serving.items():
-            request = self._requests[number]
-            tokens[row], counts[row] = request.answer[-1], request.left
+            tokens[row], counts[row] = self._requests[number].answer[-1], self._steps_left(number)
         least = len(self._serving) if self._waiting else 1
         run = Run(tokens, counts, self._stops, np.int32(self._run), np.int32(least))
         history = self._history(rows, self._serving)
@@ -174,7 +187,7 @@ class Batch:
             return self._nothing_seen[rows]  # It is large, and stays on the device.
         seen = np.zeros((rows, self._decoder.model.vocabulary), bool)
         for row, number in numbers.items() if is_needed else ():
-            seen[row, [*self._requests[number].prompt, *self._requests[number].answer]] = True
+            seen[row, self._requests[number].tokens] = True
         self._nothing_seen[rows] = jnp.asarray(seen)
         return self._nothing_seen[rows]
 

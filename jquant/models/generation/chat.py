@@ -131,11 +131,11 @@ class Chat:
         last = self._last[0]
         if cache.slots < length:
             cache = lm.init_cache(1, slots).put(0, cache)
-        rope = lm._model.rope
-        turns_alike = rope is None or rope.turns_alike(len(last.prompt), len(request.prompt))
+        rope, reached = lm._model.rope, last.length - bool(last.answer)
+        turns_alike = rope is None or rope.turns_alike(reached, len(request.prompt))
         if not turns_alike or self._last[1].params is not lm.params:
             return cache, 0
-        held = last.prompt + last.answer[:-1] if last.answer else last.prompt[: last.cached]
+        held = last.tokens[:-1] if last.answer else last.prompt[: last.cached]
         # The last token is always read, for its logits.
         pairs = zip(held, request.prompt[:-1], strict=False)
         return cache, len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))

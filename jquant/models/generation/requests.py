@@ -25,6 +25,14 @@ class Request:
     answer: list[int] = dataclasses.field(default_factory=list)
 
     @property
+    def tokens(self) -> list[int]:
+        return self.prompt + self.answer
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.answer)
+
+    @property
     def left(self) -> int:
         return self.count - len(self.answer)
 

@@ -5,6 +5,7 @@ import functools
 import math
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,8 @@ from jquant.array import from_plain
 from jquant.array.ops.decode import dequantize
 from jquant.array.ops.slicing import split as split_packed
 from jquant.checkpoint import joining
-from jquant.checkpoint.experts import with_stacks
+from jquant.checkpoint.experts import place_in_stack, with_stacks
+from jquant.checkpoint.hf.rounding import Notes, joined_notes
 from jquant.checkpoint.mapped import are_equal, take_rows
 from jquant.formats.plain import PlainTensor, Tensor
 from jquant.params.storage import to_tensor
@@ -56,18 +58,32 @@ def stored_names(model: Architecture, tensors: Mapping[str, Tensor]) -> dict[str
     """Each tensor's name in the checkpoint, by that which the model has for it today."""
     family, names = family_of(model), dict[str, str]()
     for key in tensors:
-        if family.left_out and re.match(family.left_out, key):
+        if (name := _own_name(family, key)) is None:
             notice_once(
                 "jquant loads this model's text part, and not its vision tower.", UserWarning
             )
-            continue
-        name = key
-        for pattern, replacement in family.renamed.items():
-            name = re.sub(pattern, replacement, name)
-        name = name if name.startswith((f"{family.body}.", f"{HEAD}.")) else f"{family.body}.{name}"
-        if names.setdefault(name, key) != key:
+        elif names.setdefault(name, key) != key:
             raise ValueError(f"The checkpoint has one tensor twice: {names[name]!r} and {key!r}.")
     return names
+
+
+def own_notes(model: Architecture, notes: Notes) -> Notes:
+    """Notes on a checkpoint's layers, under the model's names. A stack has all its experts'."""
+    family, members = family_of(model), defaultdict[str, dict[int, Any]](dict)
+    for layer, fields in notes.items():
+        name = layer if layer == "kv_cache" else _own_name(family, f"{layer}.weight")
+        for each in _unfused(family, name) if name else ():
+            whole, _, number = place_in_stack(each) or (each, None, None)
+            members[whole.removesuffix(".weight")][number or 0] = fields
+    return {layer: joined_notes([own[n] for n in sorted(own)]) for layer, own in members.items()}
+
+
+def _own_name(family: Family, name: str) -> str | None:
+    if family.left_out and re.match(family.left_out, name):
+        return None
+    for pattern, replacement in family.renamed.items():
+        name = re.sub(pattern, replacement, name)
+    return name if name.startswith((f"{family.body}.", f"{HEAD}.")) else f"{family.body}.{name}"
 
 
 def _as_needed(info: TensorInfo, read: Reader) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -10,8 +11,10 @@ from safetensors.numpy import load_file
 import jquant
 import torch_bridge
 from jquant.checkpoint.reader import Checkpoint
+from tests.architectures.listed import fields_of
 from tests.foreign_checkpoints import altered, run, tiny_model, vector, write_folder
 from tests.inputs_reference import config_of
+from tests.tiny_models import save_tiny
 
 K_PROJ = "model.layers.0.self_attn.k_proj"
 STATIC = dict(num_bits=8, strategy="tensor", dynamic=False)
@@ -46,6 +49,21 @@ def static_source(folder, inputs=STATIC, scale=0.02):
     scales |= {"model.layers.0.self_attn.k_scale": 0.5, "model.layers.0.self_attn.v_scale": 0.25}
     tensors |= {key: np.float32([value]) for key, value in scales.items()}
     return write_folder(folder, tensors, config.pop("quantization_config"), **config)
+
+
+def test_the_scales_of_experts_follow_them_into_a_stack(tmp_path):
+    save_tiny(tmp_path, **fields_of("qwen3_moe") | dict(num_hidden_layers=1))
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name in [name for name in tensors if ".experts." in name]:
+        tensors[name] = tensors[name].astype(ml_dtypes.float8_e4m3fn)
+        tensors[f"{name}_scale"] = np.float32(1)
+        tensors[name.replace("weight", "input_scale")] = np.float32(1 + int(name.split(".")[-3]))
+    config = json.loads((tmp_path / "config.json").read_text())
+    write_folder(tmp_path, tensors, dict(quant_method="modelopt", quant_algo="FP8"), **config)
+    jquant.load_model(tmp_path).save(tmp_path / "waiting")
+    jquant.load_model(tmp_path / "waiting", activations=True).save(tmp_path / "rounded")
+    stack = Checkpoint(tmp_path / "rounded")["model.layers.0.mlp.experts.down_proj"]
+    assert stack.parts["input_peak"].ravel().tolist() == [448, 896, 1344, 1792]
 
 
 def test_static_scales_wait_in_a_saved_model_until_they_are_asked_for(tmp_path):

@@ -167,6 +167,14 @@ def test_a_chat_grows_its_cache_and_follows_a_rotation_that_changes(tmp_path, mo
         assert chat.send(text, 3) == answer_to(tiny, chat.messages[:-1], 3)
     assert sum(read) == 11 + (11 + 3 + 406) + (1 + 126)
 
+    # The rotation may also change within an answer.
+    chat = tiny[0].chat()
+    for text, count in ("a" * 70, 9), ("Go on", 3):
+        assert chat.send(text, count) == answer_to(tiny, chat.messages[:-1], count)
+    prompts = [list(range(length)) for length in (76, 80, 81)]
+    want = [greedy(tiny[1], prompt, 9) for prompt in prompts]
+    assert tiny[0].generate_ids(prompts, 9).tolist() == want
+
 
 @pytest.mark.parametrize(
     ("call", "message"),
