@@ -219,13 +219,13 @@ def test_pre_tokenizers_by_name(name, bos, want):
     assert "|".join(text[start:end] for _, (start, end) in cuts) == want
     assert ours.frame() == ([0] * bos, [])
     again = vocabulary.to_metadata(files, len(tokens))[tokenizer.PREFIX + "pre"]
-    assert again == (name if "deepseek" in name else "llama-bpe")
+    assert again == ("llama-bpe" if bos else name)
     # OLMo 2 spells its cuts the other way round.
     turned = files["tokenizer.json"].replace(
         b'"Isolated", "invert": false', b'"Removed", "invert": true'
     )
     assert turned != files["tokenizer.json"]
-    if again == "llama-bpe":
+    if "deepseek" not in name:
         metadata = vocabulary.to_metadata(files | {"tokenizer.json": turned}, len(tokens))
         assert metadata[tokenizer.PREFIX + "pre"] == again
 

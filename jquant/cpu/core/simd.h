@@ -230,6 +230,12 @@ JQ_INLINE Bytes times_sign(Bytes x, Bytes w) {
 }
 #endif
 
+// GCC would put off integer additions until all their terms are made, and spill each of those.
+template <class Vector>
+JQ_INLINE void keep_order(Vector& sum) {
+  asm("" : "+v"(sum));
+}
+
 template <int kBits>
 struct ByteDot {
   I32 sum;
@@ -244,6 +250,9 @@ struct ByteDot {
     if ((turn + 1) % kRun == 0 || turn + 1 == turns) {
       // It must wrap, as a NaN among the activations starts the sum at INT32_MIN.
       sum = (I32)((U32)sum + pair_sums(pairs));
+      keep_order(sum);
+    } else {
+      keep_order(pairs);
     }
   }
 };
