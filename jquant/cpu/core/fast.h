@@ -11,7 +11,8 @@
 namespace jquant {
 namespace {
 
-constexpr int kFastVectors = kRegisters / 16;
+// With 16 registers this spills some codes, and is still faster than one.
+constexpr int kFastVectors = 2;
 
 // Adds to `sums` one span of a block: the inputs that share a scale.
 template <int kBits, int kRows, int kQuads>
@@ -69,7 +70,7 @@ void multiply_rounded(const Weight& weight, const Activations& x, Range rows, Ra
       U32 codes[kFastVectors][8];
       JQ_UNROLL
       for (int v = 0; v < kFastVectors; ++v) {
-        const uint32_t* from = words.at(block, n + v * kLanes, v > 0);
+        const uint32_t* from = words.at(block, n + v * kLanes, v * kLanes >= kPanel);
         JQ_UNROLL
         for (int quad = 0; quad < 8; ++quad) codes[v][quad] = format.bytes(from, quad);
       }
