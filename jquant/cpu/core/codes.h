@@ -87,15 +87,21 @@ struct Codes {
   uint8_t byte_table[16];
 };
 
-// Finds the words of a tile's outputs, and fetches them ahead of their use.
+// Finds the words of a tile's outputs, and fetches them ahead of their use. The tile is read in
+// passes over its outputs, with `streams` blocks in each.
 template <int kBits>
 class Words {
  public:
-  Words(const Weight& weight, Range outputs)
+  Words(const Weight& weight, Range outputs, int streams = 1)
       : first_(weight.codes + outputs.begin * kBits),
         stride_(round_up(weight.spec->outputs, kPanel) * kBits),
-        last_(round_up(outputs.end, kPanel) - outputs.begin - kLanes),
-        ahead_(ceil_div(kFetchAhead, (last_ + kLanes) * kBits * 4) * stride_ * 4) {}
+        last_(round_up(outputs.end, kPanel) - outputs.begin - kLanes) {
+    const int64_t width = last_ + kLanes, pass = streams * stride_ * 4;
+    const int64_t lead = round_up(kFetchAhead / (streams * kBits * 4), kPanel);  // In outputs.
+    ahead_ = lead / width * pass + lead % width * kBits * 4;
+    wrap_ = width - lead % width;
+    wrapped_ = ahead_ + pass - width * kBits * 4;
+  }
 
   // `output` is a multiple of kLanes. One past the padding repeats the last ones, so that loops
   // need no tail.
@@ -104,8 +110,9 @@ class Words {
     const uint64_t lane = kLanes == kPanel ? 0 : held % kPanel;
     const uint32_t* words = first_ + block * stride_ + (held - lane) * kBits;
     if (lane == 0) {
+      const int64_t ahead = output < wrap_ ? ahead_ : wrapped_;
       JQ_UNROLL
-      for (int line = 0; line < kBits; ++line) prefetch(words, ahead_ + 64 * line);
+      for (int line = 0; line < kBits; ++line) prefetch(words, ahead + 64 * line);
     }
     return words + lane;
   }
@@ -113,7 +120,8 @@ class Words {
  private:
   static constexpr int64_t kFetchAhead = 4096;  // Bytes.
   const uint32_t* first_;
-  int64_t stride_, last_, ahead_;
+  int64_t stride_, last_;
+  int64_t ahead_, wrap_, wrapped_;  // From the output `wrap_` on, the fetch is of the next pass.
 };
 
 }  // namespace

@@ -13,9 +13,9 @@ void multiply_row(const Weight& weight, const float* x, Range outputs, float* y)
   constexpr int kVectors = 2;
   const Format format(*weight.spec);
   const Words<Format::kWidth> words(weight, outputs);
-  AffineReader<kTileSums> affines(weight, outputs);
+  AffineReader<kWidestTile> affines(weight, outputs);
   const int64_t width = outputs.end - outputs.begin;
-  alignas(64) float sums[kTileSums];
+  alignas(64) float sums[kWidestTile];
   memset(sums, 0, round_up(width, kTileStep) * sizeof(float));
 
   for (int64_t block = 0; block * kBlock < weight.spec->inputs; ++block, x += kBlock) {

@@ -53,33 +53,37 @@ void multiply_rounded(const Weight& weight, const Activations& x, Range rows, Ra
                       float* y) {
   constexpr int kStep = kFastVectors * kLanes;
   const Format format(*weight.spec);
-  const Words<Format::kWidth> words(weight, outputs);
-  AffineReader<kTileSums / kRows> affines(weight, outputs);
-  const int64_t width = outputs.end - outputs.begin;
+  const int64_t width = outputs.end - outputs.begin, blocks = x.stride / kBlock;
   const int64_t height = kRows == 1 ? 1 : round_up(rows.end - rows.begin, kRows);
+  constexpr int kBlocks = kRows == 1 ? kStreams : 1;
+  const Words<Format::kWidth> words(weight, outputs, kBlocks);
+  AffineReader<kWidestTile> affines(weight, outputs, kBlocks);
   alignas(64) float sums[kTileSums];  // [steps, height, kStep]
   memset(sums, 0, round_up(width, kStep) * height * sizeof(float));
 
-  for (int64_t block = 0; block * kBlock < x.stride; ++block) {
-    Affine spans[kSpans];
-    for (int span = 0; span < kSpans; ++span)
-      spans[span] = affines.at(block * kBlock + span * kHalf);
-    const RoundedBlock* inputs = x.rounded + block * x.rounded_rows + rows.begin;
-    const RoundedBlock only = *inputs;  // As a copy, one row stays in registers.
+  for (int64_t first = 0; first < blocks; first += kBlocks) {
+    const int count = kBlocks == 1 ? 1 : smaller(kBlocks, blocks - first);
+    Affine spans[kBlocks * kSpans];
+    for (int span = 0; span < count * kSpans; ++span) {
+      spans[span] = affines.at(first * kBlock + span * kBlock / kSpans);
+    }
     for (int64_t n = 0; n < width; n += kStep) {
-      U32 codes[kFastVectors][8];
-      JQ_UNROLL
-      for (int v = 0; v < kFastVectors; ++v) {
-        const uint32_t* from = words.at(block, n + v * kLanes, v * kLanes >= kPanel);
+      for (int block = 0; block < count; ++block) {
+        U32 codes[kFastVectors][8];
         JQ_UNROLL
-        for (int quad = 0; quad < 8; ++quad) codes[v][quad] = format.bytes(from, quad);
-      }
-      for (int64_t row = 0; row < height; row += kRows) {
-        JQ_UNROLL
-        for (int span = 0; span < kSpans; ++span) {
-          accumulate_span<Format::kByteBits, kRows, 8 / kSpans>(codes, span, spans[span], n,
-                                                                kRows == 1 ? &only : inputs + row,
-                                                                sums + n * height + row * kStep);
+        for (int v = 0; v < kFastVectors; ++v) {
+          const uint32_t* from = words.at(first + block, n + v * kLanes, v * kLanes >= kPanel);
+          JQ_UNROLL
+          for (int quad = 0; quad < 8; ++quad) codes[v][quad] = format.bytes(from, quad);
+        }
+        const RoundedBlock* inputs = x.rounded + (first + block) * x.rounded_rows + rows.begin;
+        for (int64_t row = 0; row < height; row += kRows) {
+          JQ_UNROLL
+          for (int span = 0; span < kSpans; ++span) {
+            accumulate_span<Format::kByteBits, kRows, 8 / kSpans>(
+                codes, span, spans[block * kSpans + span], n, inputs + row,
+                sums + n * height + row * kStep);
+          }
         }
       }
     }

@@ -63,7 +63,7 @@ class GridReader {
   JQ_INLINE void read(int64_t input, float* to) {
     for (; input >= end_; end_ += grid_.inputs) row_ += stride_;
     for (int64_t byte = 0; byte < count_ * kDtypeBytes[grid_.dtype]; byte += 64) {
-      prefetch(row_, 2 * stride_ + byte);
+      prefetch(row_, kStreams * stride_ + byte);
     }
     kConvert[grid_.dtype](row_, count_, to);
     if (grid_.outputs > 1) spread(to);
@@ -101,7 +101,7 @@ struct Affine {
 template <int kWidth>
 class AffineReader {
  public:
-  AffineReader(const Weight& weight, Range outputs)
+  AffineReader(const Weight& weight, Range outputs, int blocks = 1)
       : grids_{{weight, 0, outputs},
                {weight, 1, outputs},
                {weight, 2, outputs},
@@ -109,15 +109,16 @@ class AffineReader {
                {weight, 4, outputs}},
         group_(weight.group),
         inputs_(weight.spec->inputs),
-        width_(outputs.end - outputs.begin) {
+        width_(outputs.end - outputs.begin),
+        kept_(group_ % kBlock ? 2 * blocks : blocks) {
     // The kernels compute, and then drop, the outputs up to the next whole step.
     size_t slack = (round_up(width_, kTileStep) - width_) * sizeof(float);
     // An empty memset may be a masked store, which is slow on a page that nothing has touched.
     if (slack == 0) return;
-    for (auto& row : rows_) memset(row + width_, 0, slack);
+    for (int row = 0; row < 3 + 2 * kept_; ++row) memset(rows_[row] + width_, 0, slack);
   }
 
-  // Inputs must come in rising order. The last two results stay valid.
+  // Inputs must come in rising order. The results for the last `blocks` blocks stay valid.
   JQ_INLINE Affine at(int64_t input) {
     if (input >= next_ && input < inputs_) {
       refill(input);
@@ -128,8 +129,8 @@ class AffineReader {
 
  private:
   void refill(int64_t input) {
-    turn_ ^= group_ % kBlock != 0;
-    float *scale = rows_[turn_], *offset = rows_[2 + turn_], *other = rows_[4];
+    turn_ = turn_ + 1 < kept_ ? turn_ + 1 : 0;
+    float *scale = rows_[3 + 2 * turn_], *offset = rows_[4 + 2 * turn_], *other = rows_[0];
     read_two_level(JQ_SCALE, JQ_OUTER_SCALE, input, scale);
     if (grids_[JQ_OFFSET]) read_two_level(JQ_OFFSET, JQ_OUTER_OFFSET, input, offset);
     if (grids_[JQ_ZERO]) {
@@ -145,7 +146,7 @@ class AffineReader {
   JQ_INLINE void read_two_level(int inner, int outer, int64_t input, float* to) {
     grids_[inner].read(input, to);
     if (!grids_[outer]) return;
-    float* factors = rows_[outer == JQ_OUTER_SCALE ? 5 : 6];
+    float* factors = rows_[outer == JQ_OUTER_SCALE ? 1 : 2];
     grids_[outer].update(input, factors);
     for (int64_t i = 0; i < width_; i += kLanes) {
       store(to + i, load<F32>(to + i) * load<F32>(factors + i));
@@ -154,10 +155,11 @@ class AffineReader {
 
   GridReader grids_[JQ_GRIDS];
   int64_t group_, inputs_, width_, next_ = 0;
-  int turn_ = 0;
+  int kept_, turn_ = 0;
   Affine current_ = {};
-  // The extra line keeps the rows from sharing cache sets.
-  alignas(64) float rows_[7][kWidth + 16];
+  // Zero points, two outer grids, and a ring of scales and offsets. The extra line keeps the rows
+  // from sharing cache sets.
+  alignas(64) float rows_[3 + 4 * kStreams][kWidth + 16];
 };
 
 }  // namespace

@@ -13,6 +13,9 @@ constexpr int kHalf = kBlock / 2;
 constexpr int kTileStep = 64;
 constexpr int kTileSums = 4096;
 constexpr int kRowStep = 4;      // Rounded rows are padded to a multiple of this.
+constexpr int kWidestTile = kTileSums / kRowStep;
+// One row is limited by memory, which gives one core more if it reads several blocks in turn.
+constexpr int kStreams = 4;
 constexpr int kExactRows = 192;  // The most rows of a tile with float activations.
 
 // The kinds and widths of code that have kernels.

@@ -162,7 +162,7 @@ class Job {
   }
 
   static int64_t widest_tile(const Activations& x, Range rows) {
-    if (x.rows == 1) return kTileSums / 4;
+    if (x.rows == 1) return kWidestTile;
     if (!x.rounded) return kTileStep;
     return kTileSums / round_up(rows.end - rows.begin, kRowStep) / kTileStep * kTileStep;
   }
