@@ -43,13 +43,16 @@ JQ_INLINE F32 steps_of(const float* peaks, int64_t first, int64_t length) {
   return tail * kPerPeak;
 }
 
+// How many sums each head keeps in registers. It takes eight in all to keep the units busy.
+constexpr int sums_per_head(int heads) { return 4 * heads <= kRegisters * 3 / 4 ? 4 : 2; }
+
 // Each head's products with kLanes positions from `first`, still to be summed over their lanes.
 // Positions past the end repeat the last. A key is converted once for all the heads.
 template <int kDtype, int kHeads>
 JQ_INLINE void multiply_keys(const AttentionPiece& piece, const float* queries, int64_t first,
                              F32 (&products)[kHeads][kLanes]) {
   constexpr int64_t kBytes = kDtypeBytes[kDtype];
-  constexpr int kKeys = smaller(kLanes, kRegisters / (kHeads > 2 ? 8 : 4));
+  constexpr int kKeys = smaller(kLanes, kHeads > 2 ? sums_per_head(kHeads) : kRegisters / 4);
   for (int t = 0; t < kLanes; t += kKeys) {
     const char* keys[kKeys];
     JQ_UNROLL
@@ -139,7 +142,7 @@ void attend_heads(const AttentionPiece& piece, int64_t first) {
             load<F32>(scores[head] + t) * steps_of<kDtype>(piece.value_peaks, t, piece.length));
     }
   }
-  constexpr int kVectors = kRegisters / 8;
+  constexpr int kVectors = sums_per_head(kHeads);
   int64_t d = 0;
   for (; d + kVectors * kLanes <= piece.depth; d += kVectors * kLanes) {
     mix_values<kDtype, kHeads, kVectors>(piece, scores, d, partial);

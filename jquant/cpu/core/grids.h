@@ -55,6 +55,7 @@ class GridReader {
     count_ = ceil_div(outputs.end, grid_.outputs) - first;
     row_ = weight.grids[which] + first * bytes;
     end_ = grid_.inputs;
+    for (int row = 0; row < smaller(kStreams, ceil_div(weight.spec->inputs, end_)); ++row) fetch(row);
   }
 
   explicit operator bool() const { return grid_.inputs != 0; }
@@ -62,9 +63,7 @@ class GridReader {
   // Inputs must come in rising order.
   JQ_INLINE void read(int64_t input, float* to) {
     for (; input >= end_; end_ += grid_.inputs) row_ += stride_;
-    for (int64_t byte = 0; byte < count_ * kDtypeBytes[grid_.dtype]; byte += 64) {
-      prefetch(row_, kStreams * stride_ + byte);
-    }
+    fetch(kStreams);
     kConvert[grid_.dtype](row_, count_, to);
     if (grid_.outputs > 1) spread(to);
   }
@@ -75,6 +74,12 @@ class GridReader {
   }
 
  private:
+  JQ_INLINE void fetch(int rows_ahead) const {
+    for (int64_t byte = 0; byte < count_ * kDtypeBytes[grid_.dtype]; byte += 64) {
+      prefetch(row_, rows_ahead * stride_ + byte);
+    }
+  }
+
   // Repeats each value over its tile's outputs; in place, so from the back.
   void spread(float* values) const {
     int64_t first = outputs_.begin / grid_.outputs, end = outputs_.end - outputs_.begin;

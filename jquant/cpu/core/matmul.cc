@@ -215,7 +215,8 @@ void multiply_members(const float* x, Range rows, const jq_product* products, in
 
 // The mark is -0, since a row of plain zeros must still show a weight that is NaN.
 bool is_padding(const float* row, int64_t inputs) {
-  return std::all_of(row, row + inputs, [](float x) { return x == 0 && std::signbit(x); });
+  const bool starts_so = row[0] == 0 && std::signbit(row[0]);
+  return starts_so && std::memcmp(row, row + 1, (inputs - 1) * sizeof(float)) == 0;
 }
 
 // Padding and the idle rows of a batch cost nothing. The other rows are multiplied side by side,
