@@ -55,7 +55,8 @@ class GridReader {
     count_ = ceil_div(outputs.end, grid_.outputs) - first;
     row_ = weight.grids[which] + first * bytes;
     end_ = grid_.inputs;
-    for (int row = 0; row < smaller(kStreams, ceil_div(weight.spec->inputs, end_)); ++row) fetch(row);
+    for (int row = 0; row < smaller(kStreams, ceil_div(weight.spec->inputs, end_)); ++row)
+      fetch(row);
   }
 
   explicit operator bool() const { return grid_.inputs != 0; }

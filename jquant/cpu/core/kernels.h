@@ -12,7 +12,7 @@ constexpr int kHalf = kBlock / 2;
 // A tile's sums stay in the L1 cache. Its width is a multiple of kTileStep.
 constexpr int kTileStep = 64;
 constexpr int kTileSums = 4096;
-constexpr int kRowStep = 4;      // Rounded rows are padded to a multiple of this.
+constexpr int kRowStep = 4;  // Rounded rows are padded to a multiple of this.
 constexpr int kWidestTile = kTileSums / kRowStep;
 // One row is limited by memory, which gives one core more if it reads several blocks in turn.
 constexpr int kStreams = 4;
