@@ -57,7 +57,7 @@ def test_a_config_that_transformers_refuses():
 
 
 @pytest.mark.parametrize(
-    ("name", "words"), [("norm.weight", "both with and without"), ("lm_head", "no place")]
+    ("name", "words"), [("norm.weight", "one tensor twice"), ("lm_head", "no place")]
 )
 def test_a_stray_tensor(name, words):
     model = read_architecture(LLAMA)
@@ -94,7 +94,9 @@ def test_the_state_of_bitsandbytes(change, words, tmp_path):
 
 def test_a_static_scale_beyond_any_float():
     with pytest.raises(ValueError, match="need one input_scale"):
-        layer_roundings({"a": {"rounding": "int8 per tensor, static", "input_scale": [10**400]}})
+        layer_roundings(
+            {"a": {"rounding": "int8 per tensor, static", "input_scale": [10**400]}}, ["a.weight"]
+        )
 
 
 def test_ggufs_tokenizer():

@@ -76,8 +76,8 @@ def test_an_architecture_that_transformers_lacks(config, tmp_path):
 
 
 def test_a_gguf_file_gives_no_model_of_default_sizes(tmp_path):
-    file = write(tmp_path / "m.gguf", "gemma2", {"token_embd.weight": np.ones((4, 32), "f4")})
-    with pytest.raises(ValueError, match=r"'gemma2' is not supported: .*Hugging Face folder"):
+    file = write(tmp_path / "m.gguf", "falcon", {"token_embd.weight": np.ones((4, 32), "f4")})
+    with pytest.raises(ValueError, match=r"'falcon' is not supported: .*Hugging Face folder"):
         torch_bridge.load_model(file)
 
 

@@ -71,7 +71,7 @@ resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 for template, words in json.load(sys.stdin).items():
     limits.TEMPLATE_SECONDS = 0.1 if words == "takes over" else 60
     try:
-        print(len(render(template, '[{"role": "user", "content": "a"}]', {})))
+        print(len(render(template, '{"messages": [{"role": "user", "content": "a"}]}', {})))
     except Exception as error:
         print(repr(error), flush=True)
 """
@@ -82,6 +82,10 @@ def test_what_has_no_end_is_refused_under_a_cap():
     lines = subprocess.run(command, input=given, capture_output=True, text=True).stdout.splitlines()
     for (template, words), line in zip(ENDLESS.items(), lines, strict=True):
         assert words in line, template[:200]
+
+
+def ours(template, messages):
+    return render(template, json.dumps({"messages": messages}), {"eos_token": "!"})
 
 
 def theirs(template, messages):
@@ -112,7 +116,7 @@ def theirs(template, messages):
     ],
 )
 def test_as_in_transformers(template):
-    assert render(template, json.dumps(MESSAGES), {"eos_token": "!"}) == theirs(template, MESSAGES)
+    assert ours(template, MESSAGES) == theirs(template, MESSAGES)
 
 
 def test_a_long_conversation_may_be_copied_for_each_message():
@@ -121,14 +125,14 @@ def test_a_long_conversation_may_be_copied_for_each_message():
         "{% set n.s = n.s + '<' + m.role + '>' + m.content + '\n' %}{% endfor %}{{ n.s }}"
     )
     messages = [dict(role="user", content="a" * 30_000)] * 100
-    assert render(template, json.dumps(messages), {}) == theirs(template, messages)
+    assert ours(template, messages) == theirs(template, messages)
 
 
 def test_each_thread_has_its_own_budget(monkeypatch):
     monkeypatch.setattr(limits, "TEMPLATE_SECONDS", 0.3)
     with ThreadPoolExecutor(2) as pool:
-        endless = pool.submit(render, NESTED + "{% endfor %}{% endfor %}", "[]", {})
+        endless = pool.submit(ours, NESTED + "{% endfor %}{% endfor %}", [])
         while not endless.done():
-            assert pool.submit(render, "{{ 'a' * 3 }}", "[]", {}).result() == "aaa"
+            assert pool.submit(ours, "{{ 'a' * 3 }}", []).result() == "aaa"
     with pytest.raises(ValueError, match=TIME):
         endless.result()
