@@ -15,8 +15,10 @@ demo: $(VENV)/installed
 	@test -d $(DEMO) || $(BIN)/jquant quantize $(MODEL) $(DEMO) --quant int4
 	$(BIN)/jquant generate $(DEMO) --prompt "$(PROMPT)"
 
-# The tests' time goes into compiling tiny programs, so XLA is told not to optimize its CPU code.
-QUICK_XLA = XLA_FLAGS=--xla_backend_optimization_level=0
+# The tests' time goes into compiling tiny programs, so XLA is told not to optimize its CPU code,
+# and to use its older emitters, which take half as long. The demo and test-install use its defaults.
+QUICK_XLA = XLA_FLAGS="--xla_backend_optimization_level=0 $(OLD_EMITTERS)"
+OLD_EMITTERS = --xla_cpu_use_fusion_emitters=false
 
 test: $(VENV)/group-test
 	OMP_NUM_THREADS=1 $(QUICK_XLA) $(BIN)/pytest -q -n auto --dist loadfile $(ARGS)
@@ -61,7 +63,7 @@ lock:
 
 # Not in CI, as any release can break it. What a user's install gets today must import. Then the
 # tests run on the newest jax and flax, even past pyproject.toml's bound, to show if it can move.
-LATEST = VENV=.venv-latest PYTHON=$(PYTHON_312) PINS=
+LATEST = VENV=.venv-latest PYTHON=$(PYTHON_312) PINS= OLD_EMITTERS=
 
 test-latest:
 	rm -rf .venv-latest

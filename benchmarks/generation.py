@@ -23,6 +23,7 @@ WORK = {
     "decode-8": ("decode", 8, 128),
     "decode-2048": ("decode", 1, 2048),
     "decode-8-2048": ("decode", 8, 2048),
+    "prefill-short": ("prefill", 1, 8),
     "prefill-128": ("prefill", 1, 128),
     "prefill": ("prefill", 1, 512),
     "prefill-8": ("prefill", 8, 128),

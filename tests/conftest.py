@@ -1,9 +1,14 @@
+import gc
+
 import hypothesis
 import pytest
 
 from jquant.cli import compile_cache, main
 from jquant.cpu import library
 from jquant.utils.errors import notice_once
+
+# With JAX, torch and transformers imported, the usual collections take an eighth of the time.
+gc.set_threshold(100_000, 50, 50)
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None

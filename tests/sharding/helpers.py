@@ -30,12 +30,7 @@ IDS = np.random.default_rng(0).integers(0, 250, (2, 5))
 
 
 def environment(devices):
-    """These programs run once, so optimizing their machine code would only cost time."""
-    return os.environ | {
-        "JAX_NUM_CPU_DEVICES": str(devices),
-        "JAX_PLATFORMS": "cpu",
-        "XLA_FLAGS": "--xla_backend_optimization_level=0",
-    }
+    return os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
 
 
 def mesh(kind=AUTO, **sizes):
