@@ -118,7 +118,7 @@ class Words {
   }
 
  private:
-  static constexpr int64_t kFetchAhead = 4096;  // Bytes.
+  static constexpr int64_t kFetchAhead = 8192;  // Bytes.
   const uint32_t* first_;
   int64_t stride_, last_;
   int64_t ahead_, wrap_, wrapped_;  // From the output `wrap_` on, the fetch is of the next pass.

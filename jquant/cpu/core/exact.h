@@ -13,7 +13,7 @@ void multiply_row(const Weight& weight, const float* x, Range outputs, float* y)
   constexpr int kVectors = 2;
   const Format format(*weight.spec);
   const Words<Format::kWidth> words(weight, outputs);
-  AffineReader<kWidestTile> affines(weight, outputs);
+  AffineReader<kWidestTile> affines(weight, outputs, kVectors * kLanes);
   const int64_t width = outputs.end - outputs.begin;
   alignas(64) float sums[kWidestTile];
   memset(sums, 0, round_up(width, kTileStep) * sizeof(float));
@@ -42,7 +42,7 @@ void multiply_row(const Weight& weight, const float* x, Range outputs, float* y)
         F32 sum = load<F32>(sums + at);
         JQ_UNROLL
         for (int half = 0; half < 2; ++half) {
-          sum += dots[v][half] * load<F32>(halves[half].scale + at);
+          sum += dots[v][half] * halves[half].scale.at(at);
           if (halves[0].offset) sum += x_sums[half] * load<F32>(halves[half].offset + at);
         }
         store(sums + at, sum);
@@ -84,7 +84,7 @@ JQ_INLINE void decode_block(const Format& format, const uint32_t* codes, const A
                             int n, float (*to)[kTileStep]) {
   JQ_UNROLL
   for (int half = 0; half < 2; ++half) {
-    const F32 scale = load<F32>(halves[half].scale + n);
+    const F32 scale = halves[half].scale.at(n);
     const F32 offset = halves[half].offset ? load<F32>(halves[half].offset + n) : F32{};
     JQ_UNROLL
     for (int i = half * kHalf; i < (half + 1) * kHalf; ++i) {
@@ -102,7 +102,7 @@ void multiply_rows(const Weight& weight, const Activations& x, Range rows, Range
       accumulate_chunk<4>, accumulate_chunk<5>, accumulate_chunk<6>};
   const Format format(*weight.spec);
   const Words<Format::kWidth> words(weight, outputs);
-  AffineReader<kTileStep> affines(weight, outputs);
+  AffineReader<kTileStep> affines(weight, outputs, kTileStep);
   const int64_t count = rows.end - rows.begin;
   alignas(64) Chunk chunk;
   alignas(64) float sums[kExactRows][kTileStep];

@@ -13,18 +13,20 @@ namespace {
 
 // With 16 registers this spills some codes, and is still faster than one.
 constexpr int kFastVectors = 2;
+// The blocks that one row reads in turn. Four stream a third faster on Zen 3, and slower on Zen 4.
+constexpr int kStreams = kLanes == 16 ? 1 : 4;
 
 // Adds to `sums` one span of a block: the inputs that share a scale.
 template <int kBits, int kRows, int kQuads>
-JQ_INLINE void accumulate_span(const U32 (&codes)[kFastVectors][8], int span, Affine affine,
-                               int64_t n, const RoundedBlock* __restrict x,
-                               float* __restrict sums) {
-  ByteDot<kBits> dots[kRows][kFastVectors];
+JQ_INLINE void accumulate_span(const U32 (&codes)[kFastVectors][8], int span,
+                               const F32 (&scales)[kFastVectors], const float* offsets,
+                               const RoundedBlock* __restrict x, float* __restrict sums) {
+  ByteDot<kBits, kRows> dots[kRows][kFastVectors];
   JQ_UNROLL
   for (int turn = 0; turn < kQuads; ++turn) {
     JQ_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      const I32 input = splat(x[row].quads[span * kQuads + turn]);
+      const int32_t& input = x[row].quads[span * kQuads + turn];
       JQ_UNROLL
       for (int v = 0; v < kFastVectors; ++v) {
         if (turn == 0) dots[row][v].sum = splat(x[row].corrections[span]);
@@ -36,13 +38,13 @@ JQ_INLINE void accumulate_span(const U32 (&codes)[kFastVectors][8], int span, Af
   for (int i = 0; i < kRows * kFastVectors; ++i) {
     const int row = i / kFastVectors, v = i % kFastVectors;
     F32 sum = load<F32>(sums + i * kLanes);
-    sum += to_float(dots[row][v].sum) * (load<F32>(affine.scale + n + v * kLanes) * x[row].scale);
+    sum += to_float(dots[row][v].sum) * (scales[v] * x[row].scale);
     store(sums + i * kLanes, sum);
   }
-  if (!affine.offset) return;
+  if (!offsets) return;
   JQ_UNROLL
   for (int i = 0; i < kRows * kFastVectors; ++i) {
-    F32 offset = load<F32>(affine.offset + n + i % kFastVectors * kLanes);
+    F32 offset = load<F32>(offsets + i % kFastVectors * kLanes);
     store(sums + i * kLanes,
           load<F32>(sums + i * kLanes) + offset * x[i / kFastVectors].sums[span]);
   }
@@ -57,7 +59,7 @@ void multiply_rounded(const Weight& weight, const Activations& x, Range rows, Ra
   const int64_t height = kRows == 1 ? 1 : round_up(rows.end - rows.begin, kRows);
   constexpr int kBlocks = kRows == 1 ? kStreams : 1;
   const Words<Format::kWidth> words(weight, outputs, kBlocks);
-  AffineReader<kWidestTile> affines(weight, outputs, kBlocks);
+  AffineReader<kWidestTile, kBlocks> affines(weight, outputs, kStep);
   alignas(64) float sums[kTileSums];  // [steps, height, kStep]
   memset(sums, 0, round_up(width, kStep) * height * sizeof(float));
 
@@ -67,6 +69,9 @@ void multiply_rounded(const Weight& weight, const Activations& x, Range rows, Ra
     for (int span = 0; span < count * kSpans; ++span) {
       spans[span] = affines.at(first * kBlock + span * kBlock / kSpans);
     }
+    const RoundedBlock* inputs = x.rounded + first * x.rounded_rows + rows.begin;
+    const RoundedBlock held = *inputs;  // A copy can stay in registers.
+    if (kRows * kBlocks == 1) inputs = &held;
     for (int64_t n = 0; n < width; n += kStep) {
       for (int block = 0; block < count; ++block) {
         U32 codes[kFastVectors][8];
@@ -76,12 +81,20 @@ void multiply_rounded(const Weight& weight, const Activations& x, Range rows, Ra
           JQ_UNROLL
           for (int quad = 0; quad < 8; ++quad) codes[v][quad] = format.bytes(from, quad);
         }
-        const RoundedBlock* inputs = x.rounded + (first + block) * x.rounded_rows + rows.begin;
+        F32 scales[kSpans][kFastVectors];
+        const float* offsets[kSpans];
+        JQ_UNROLL
+        for (int span = 0; span < kSpans; ++span) {
+          const Affine& affine = spans[block * kSpans + span];
+          offsets[span] = affine.offset ? affine.offset + n : nullptr;
+          JQ_UNROLL
+          for (int v = 0; v < kFastVectors; ++v) scales[span][v] = affine.scale.at(n + v * kLanes);
+        }
         for (int64_t row = 0; row < height; row += kRows) {
           JQ_UNROLL
           for (int span = 0; span < kSpans; ++span) {
             accumulate_span<Format::kByteBits, kRows, 8 / kSpans>(
-                codes, span, spans[block * kSpans + span], n, inputs + row,
+                codes, span, scales[span], offsets[span], inputs + block + row,
                 sums + n * height + row * kStep);
           }
         }

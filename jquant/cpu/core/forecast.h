@@ -1,6 +1,7 @@
 // Decoding is limited by memory, which would stand idle between products while one thread runs
-// XLA's small ops. A model calls its products in the same order at every step, so the workers use
-// that time to fetch the start of the weights that came next the last time.
+// XLA's small ops. A model calls its products in the same order at every step, so each thread uses
+// that time to fetch what it read next the last time. It fetches only for itself, as another core's
+// cache can be further away than memory.
 #pragma once
 
 #include <cstdint>
@@ -9,66 +10,71 @@
 
 namespace jquant {
 
-// The buffers that a product reads. They may have been freed: a prefetch never faults.
+// Some columns of a matrix, in bytes.
+struct Strip {
+  const char* data;
+  int64_t width, stride, rows;
+};
+
+// What a thread reads in one job, which `job` names. It may have been freed: prefetches never
+// fault.
 struct Reads {
-  static constexpr int kMost = 9;
-  jq_buffer buffers[kMost];
+  static constexpr int kMost = 8;
+  const void* job = nullptr;
+  Strip strips[kMost];
   int count = 0;
 
-  void add(jq_buffer buffer) {
-    if (count < kMost) buffers[count++] = buffer;
+  void add(Strip strip) {
+    if (count < kMost) strips[count++] = strip;
   }
 };
 
-// Remembers which product followed which. Not thread-safe.
+// One thread's memory of which job followed which, and its progress in fetching the next.
 class Forecast {
  public:
-  const Reads& after(const Reads& now) {
-    const uint64_t hash = reinterpret_cast<uintptr_t>(now.buffers[0].data) * 0x9E3779B97F4A7C15u;
-    uint64_t slot = hash >> (64 - kSlotBits);
-    for (int tries = 0; tries < 4 && keys_[slot] && keys_[slot] != hash; ++tries) {
-      slot = (slot + 1) % (1 << kSlotBits);
-    }
-    if (keys_[slot] != hash) keys_[slot] = hash, next_[slot] = {};
-    next_[last_] = now;
-    last_ = slot;
-    return next_[slot];
+  void note(const Reads& now) {
+    if (now.job == last_->job) return;  // A task taken over from another thread.
+    last_->next = now;
+    last_ = &entry_of(now.job);
+    strip_ = row_ = column_ = fetched_ = 0;
   }
 
- private:
-  static constexpr int kSlotBits = 10;
-  uint64_t keys_[1 << kSlotBits] = {}, last_ = 0;
-  Reads next_[1 << kSlotBits] = {};
-};
-
-// One worker's share of the fetching. It moves through all the buffers in proportion, as the
-// kernels will.
-class Fetcher {
- public:
-  void start(const Reads& reads, int worker, int workers) {
-    int64_t total = 0;
-    for (int i = 0; i < reads.count; ++i) total += reads.buffers[i].bytes;
-    reads_ = reads, step_ = worker, stride_ = workers, steps_ = total / kStepBytes;
-  }
+  const void* next_job() const { return last_->next.job; }
+  int64_t fetched() const { return fetched_; }
 
   // Fetches a little more, or returns false if there is no more to fetch.
   bool step() {
-    if (step_ >= steps_ || step_ / stride_ * kStepBytes >= kMostBytes) return false;
-    for (int i = 0; i < reads_.count; ++i) {
-      const int64_t share = reads_.buffers[i].bytes / steps_;
-      for (int64_t at = step_ * share; at < (step_ + 1) * share; at += 64) {
-        prefetch(reads_.buffers[i].data, at);
-      }
+    for (const int64_t goal = fetched_ + kStepBytes; fetched_ < goal; fetched_ += 64) {
+      if (strip_ == last_->next.count || fetched_ >= kMostBytes) return false;
+      const Strip& strip = last_->next.strips[strip_];
+      prefetch(strip.data, row_ * strip.stride + column_);
+      if ((column_ += 64) < strip.width) continue;
+      column_ = 0;
+      if (++row_ == strip.rows) row_ = 0, ++strip_;
     }
-    step_ += stride_;
     return true;
   }
 
  private:
+  struct Entry {
+    const void* job = nullptr;
+    Reads next;
+  };
+
+  Entry& entry_of(const void* job) {
+    uint64_t slot = reinterpret_cast<uintptr_t>(job) * 0x9E3779B97F4A7C15u >> (64 - kSlotBits);
+    for (int tries = 0; tries < 4 && entries_[slot].job && entries_[slot].job != job; ++tries) {
+      slot = (slot + 1) % (1 << kSlotBits);
+    }
+    if (entries_[slot].job != job) entries_[slot] = {job, {}};
+    return entries_[slot];
+  }
+
   // The most should fit a core's L2 cache.
-  static constexpr int64_t kStepBytes = 8 << 10, kMostBytes = 768 << 10;
-  Reads reads_;
-  int64_t step_ = 0, stride_ = 1, steps_ = 0;
+  static constexpr int64_t kStepBytes = 4 << 10, kMostBytes = 768 << 10;
+  static constexpr int kSlotBits = 10;
+  Entry entries_[1 << kSlotBits] = {}, *last_ = entries_;
+  int64_t strip_ = 0, row_ = 0, column_ = 0, fetched_ = 0;
 };
 
 }  // namespace jquant

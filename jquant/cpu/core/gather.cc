@@ -24,13 +24,6 @@ std::vector<Group> runs_of(const int32_t* members, int64_t rows) {
   return runs;
 }
 
-// One member is likely a layer of a scanned stack, which the next step reads again. Several are
-// likely experts, which change with each token, so the forecast learns only the call's place.
-Reads foreseen(const jq_product& product, const std::vector<Group>& runs) {
-  const int64_t first = runs.front().member;
-  return reads_of(&product, 1, first == runs.back().member ? Range{first, first + 1} : Range{0, 0});
-}
-
 // Multiplies a copy of x in which each member's rows lie together, and puts the results back.
 void multiply_scattered(const float* x, const jq_product& product, const std::vector<Group>& runs,
                         bool fast) {
@@ -51,7 +44,7 @@ void multiply_scattered(const float* x, const jq_product& product, const std::ve
   }
   jq_product sorted = product;
   sorted.y = sorted_y.get();
-  multiply_groups(sorted_x.get(), sorted, groups, fast, foreseen(product, runs));
+  multiply_groups(sorted_x.get(), sorted, groups, fast);
   const float* from = sorted_y.get();
   for (const Group& run : runs) {
     const int64_t count = (run.rows.end - run.rows.begin) * outputs;
@@ -83,7 +76,7 @@ const char* jq_gathered_matmul(jq_buffer x, const int32_t* members, int64_t rows
   if (scattered) {
     multiply_scattered(values, *product, runs, fast);
   } else if (!runs.empty()) {
-    multiply_groups(values, *product, runs, fast, foreseen(*product, runs));
+    multiply_groups(values, *product, runs, fast);
   }
   return nullptr;
 } catch (const std::bad_alloc&) {

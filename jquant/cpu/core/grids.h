@@ -44,6 +44,18 @@ using Convert = void(const char*, int64_t, float*);
 constexpr Convert* kConvert[JQ_DTYPES] = {convert<0>, convert<1>, convert<2>, convert<3>,
                                           convert<4>, convert<5>, convert<6>};
 
+// A grid's row for the outputs of one tile, in 16 or 32 bits.
+struct Floats {
+  const char* data;
+  int64_t dtype;
+
+  JQ_INLINE F32 at(int64_t output) const {
+    if (dtype == JQ_BF16) return load_floats<JQ_BF16>(data + 2 * output);
+    if (dtype == JQ_F16) return load_floats<JQ_F16>(data + 2 * output);
+    return load_floats<JQ_F32>(data + 4 * output);
+  }
+};
+
 // Walks down one grid, over a range of outputs.
 class GridReader {
  public:
@@ -55,7 +67,7 @@ class GridReader {
     count_ = ceil_div(outputs.end, grid_.outputs) - first;
     row_ = weight.grids[which] + first * bytes;
     end_ = grid_.inputs;
-    for (int row = 0; row < smaller(kStreams, ceil_div(weight.spec->inputs, end_)); ++row)
+    for (int row = 0; row < smaller(kRowsAhead, ceil_div(weight.spec->inputs, end_)); ++row)
       fetch(row);
   }
 
@@ -63,10 +75,20 @@ class GridReader {
 
   // Inputs must come in rising order.
   JQ_INLINE void read(int64_t input, float* to) {
-    for (; input >= end_; end_ += grid_.inputs) row_ += stride_;
-    fetch(kStreams);
-    kConvert[grid_.dtype](row_, count_, to);
+    kConvert[grid_.dtype](point(input).data, count_, to);
     if (grid_.outputs > 1) spread(to);
+  }
+
+  // Whether a kernel that takes so many outputs at a time can load the values where they lie.
+  bool is_plain(int64_t step) const {
+    return grid_.dtype <= JQ_F16 && grid_.outputs == 1 && count_ % step == 0;
+  }
+
+  // As `read`, for a plain grid, with no copy.
+  JQ_INLINE Floats point(int64_t input) {
+    for (; input >= end_; end_ += grid_.inputs) row_ += stride_;
+    fetch(kRowsAhead);
+    return {row_, grid_.dtype};
   }
 
   // As `read`, where `to` still holds what the last call wrote.
@@ -75,6 +97,8 @@ class GridReader {
   }
 
  private:
+  static constexpr int kRowsAhead = 8;
+
   JQ_INLINE void fetch(int rows_ahead) const {
     for (int64_t byte = 0; byte < count_ * kDtypeBytes[grid_.dtype]; byte += 64) {
       prefetch(row_, rows_ahead * stride_ + byte);
@@ -100,14 +124,16 @@ class GridReader {
 
 // A weight is `scale * value + offset`. The offset is null if there is none.
 struct Affine {
-  const float *scale, *offset;
+  Floats scale;
+  const float* offset;
 };
 
-// Folds a weight's grids into an Affine per half block.
-template <int kWidth>
+// Folds a weight's grids into an Affine per half block, for a kernel that takes `step` outputs at a
+// time.
+template <int kWidth, int kBlocks = 1>
 class AffineReader {
  public:
-  AffineReader(const Weight& weight, Range outputs, int blocks = 1)
+  AffineReader(const Weight& weight, Range outputs, int step)
       : grids_{{weight, 0, outputs},
                {weight, 1, outputs},
                {weight, 2, outputs},
@@ -116,7 +142,8 @@ class AffineReader {
         group_(weight.group),
         inputs_(weight.spec->inputs),
         width_(outputs.end - outputs.begin),
-        kept_(group_ % kBlock ? 2 * blocks : blocks) {
+        kept_(group_ % kBlock ? 2 * kBlocks : kBlocks),
+        is_plain_(grids_[JQ_SCALE].is_plain(step) && !grids_[JQ_OUTER_SCALE]) {
     // The kernels compute, and then drop, the outputs up to the next whole step.
     size_t slack = (round_up(width_, kTileStep) - width_) * sizeof(float);
     // An empty memset may be a masked store, which is slow on a page that nothing has touched.
@@ -124,7 +151,7 @@ class AffineReader {
     for (int row = 0; row < 3 + 2 * kept_; ++row) memset(rows_[row] + width_, 0, slack);
   }
 
-  // Inputs must come in rising order. The results for the last `blocks` blocks stay valid.
+  // Inputs must come in rising order. The results for the last kBlocks blocks stay valid.
   JQ_INLINE Affine at(int64_t input) {
     if (input >= next_ && input < inputs_) {
       refill(input);
@@ -137,16 +164,18 @@ class AffineReader {
   void refill(int64_t input) {
     turn_ = turn_ + 1 < kept_ ? turn_ + 1 : 0;
     float *scale = rows_[3 + 2 * turn_], *offset = rows_[4 + 2 * turn_], *other = rows_[0];
-    read_two_level(JQ_SCALE, JQ_OUTER_SCALE, input, scale);
+    if (!is_plain_) read_two_level(JQ_SCALE, JQ_OUTER_SCALE, input, scale);
+    const Floats scales =
+        is_plain_ ? grids_[JQ_SCALE].point(input) : Floats{reinterpret_cast<char*>(scale), JQ_F32};
     if (grids_[JQ_OFFSET]) read_two_level(JQ_OFFSET, JQ_OUTER_OFFSET, input, offset);
     if (grids_[JQ_ZERO]) {
       grids_[JQ_ZERO].read(input, other);
       for (int64_t i = 0; i < width_; i += kLanes) {
         F32 base = grids_[JQ_OFFSET] ? load<F32>(offset + i) : F32{};
-        store(offset + i, base - load<F32>(scale + i) * load<F32>(other + i));
+        store(offset + i, base - scales.at(i) * load<F32>(other + i));
       }
     }
-    current_ = {scale, grids_[JQ_OFFSET] || grids_[JQ_ZERO] ? offset : nullptr};
+    current_ = {scales, grids_[JQ_OFFSET] || grids_[JQ_ZERO] ? offset : nullptr};
   }
 
   JQ_INLINE void read_two_level(int inner, int outer, int64_t input, float* to) {
@@ -162,10 +191,11 @@ class AffineReader {
   GridReader grids_[JQ_GRIDS];
   int64_t group_, inputs_, width_, next_ = 0;
   int kept_, turn_ = 0;
+  bool is_plain_;
   Affine current_ = {};
   // Zero points, two outer grids, and a ring of scales and offsets. The extra line keeps the rows
   // from sharing cache sets.
-  alignas(64) float rows_[3 + 4 * kStreams][kWidth + 16];
+  alignas(64) float rows_[3 + 4 * kBlocks][kWidth + 16];
 };
 
 }  // namespace

@@ -11,11 +11,10 @@ constexpr int kHalf = kBlock / 2;
 
 // A tile's sums stay in the L1 cache. Its width is a multiple of kTileStep.
 constexpr int kTileStep = 64;
+constexpr int kShareStep = 32;  // Threads share out outputs in these steps.
 constexpr int kTileSums = 4096;
 constexpr int kRowStep = 4;  // Rounded rows are padded to a multiple of this.
 constexpr int kWidestTile = kTileSums / kRowStep;
-// One row is limited by memory, which gives one core more if it reads several blocks in turn.
-constexpr int kStreams = 4;
 constexpr int kExactRows = 192;  // The most rows of a tile with float activations.
 
 // The kinds and widths of code that have kernels.

@@ -16,7 +16,9 @@ namespace jquant {
 namespace {
 
 // Less work than this, in weights times rows, is not worth another thread.
-constexpr int64_t kLeastWork = 1 << 16;
+constexpr int64_t kLeastWork = 1 << 14;
+// The share of a product's time that is saved where its weight is in the cache.
+constexpr double kFetchedGain = 0.3;
 constexpr int64_t kRoundedRows = kTileSums / kTileStep;
 
 int64_t code_words(const jq_spec& spec) {
@@ -67,6 +69,21 @@ Weight member(const jq_product& product, int64_t index) {
   return weight;
 }
 
+void add_strips(Reads& reads, const Weight& weight, Range outputs) {
+  if (outputs.begin >= outputs.end) return;
+  const jq_spec& spec = *weight.spec;
+  const auto add = [&](const void* data, int64_t bytes, int64_t stride, int64_t rows) {
+    reads.add({static_cast<const char*>(data) + outputs.begin * bytes,
+               (outputs.end - outputs.begin) * bytes, stride * bytes, rows});
+  };
+  for (int i = 0; i < JQ_GRIDS; ++i) {
+    const jq_grid& grid = spec.grids[i];
+    if (!weight.grids[i] || grid.outputs > 1) continue;
+    add(weight.grids[i], kDtypeBytes[grid.dtype], spec.outputs, ceil_div(spec.inputs, grid.inputs));
+  }
+  add(weight.codes, 4 * spec.bits, round_up(spec.outputs, kPanel), ceil_div(spec.inputs, kBlock));
+}
+
 bool takes_rounded(const jq_spec& spec, bool fast) {
   return fast && active_kernels().round_rows && spec.kind != JQ_FLOAT;
 }
@@ -113,28 +130,29 @@ class Job {
   void add(const Weight& weight, float* y) {
     Activations x = takes_rounded(*weight.spec, fast_) ? rounded_for(weight) : exact_;
     parts_.push_back({weight, x, y, steps_});
-    steps_ += ceil_div(weight.spec->outputs, kTileStep);
+    steps_ += ceil_div(weight.spec->outputs, kShareStep);
   }
 
   // A task is a share of all the parts' outputs, for a band of rows. Every output is summed in
   // the same order however the work is cut, so results do not depend on the number of threads.
-  void run(const Reads& reads) const {
+  void run() const {
     const int64_t rows = exact_.rows, band = band_height(rows, parts_[0].x.rounded);
-    const int64_t work = steps_ * kTileStep * exact_.stride * std::min(rows, band);
-    const int64_t shares = share_count(work, parts_.size(), steps_);
-    parallel_for(
-        ceil_div(rows, band) * shares,
-        [&](int64_t task) {
-          const int64_t share = task % shares, first = task / shares * band;
-          run_share({first, std::min(first + band, rows)},
-                    {steps_ * share / shares, steps_ * (share + 1) / shares});
-        },
-        reads);
+    const int64_t work = steps_ * kShareStep * exact_.stride * std::min(rows, band);
+    const int64_t shares = share_count(work, parts_.size(), steps_), first = first_share(shares);
+    const auto edge = [&](int64_t share) {
+      return share == 0 ? 0 : first + (steps_ - first) * (share - 1) / larger(shares - 1, 1);
+    };
+    parallel_for(ceil_div(rows, band) * shares, [&](int64_t task) {
+      const int64_t share = task % shares, row = task / shares * band;
+      const Range steps = {edge(share), edge(share + 1)};
+      will_read(reads_of(steps));
+      run_share({row, std::min(row + band, rows)}, steps);
+    });
   }
 
   // Computes, on this thread, some steps of the parts' outputs, which are counted end to end.
   void run_share(Range rows, Range steps) const {
-    for (const Part& part : parts_) run_part(part, rows, steps);
+    for (const Part& part : parts_) run_part(part, rows, part.outputs_of(steps));
   }
 
  private:
@@ -143,12 +161,31 @@ class Job {
     Activations x;
     float* y;
     int64_t first_step;
+
+    Range outputs_of(Range steps) const {
+      return {larger(steps.begin - first_step, 0) * kShareStep,
+              smaller((steps.end - first_step) * kShareStep, weight.spec->outputs)};
+    }
   };
 
-  void run_part(const Part& part, Range rows, Range steps) const {
-    const int64_t begin = std::max<int64_t>(steps.begin - part.first_step, 0) * kTileStep;
-    const int64_t end =
-        std::min((steps.end - part.first_step) * kTileStep, part.weight.spec->outputs);
+  // The steps of the caller, who takes fewer so as to end with the workers, who have fetched ahead.
+  int64_t first_share(int64_t shares) const {
+    if (shares == 1 || shares > thread_count()) return steps_ / shares;
+    const Weight& weight = parts_[0].weight;
+    const double step_bytes = exact_.stride * kShareStep * weight.spec->bits / 8;
+    const double lead = kFetchedGain * head_start(weight.codes) / step_bytes / exact_.rows;
+    return larger(std::lround((steps_ - (shares - 1) * lead) / shares), 0);
+  }
+
+  Reads reads_of(Range steps) const {
+    Reads reads;
+    reads.job = parts_[0].weight.codes;
+    for (const Part& part : parts_) add_strips(reads, part.weight, part.outputs_of(steps));
+    return reads;
+  }
+
+  void run_part(const Part& part, Range rows, Range outputs) const {
+    const auto [begin, end] = outputs;
     if (begin >= end) return;
     const int64_t most_rows = tallest_tile(part.x.rounded);
     for (int64_t row = rows.begin; row < rows.end; row += most_rows) {
@@ -199,7 +236,7 @@ int64_t rows_at_once(int64_t rows, const jq_spec& spec, bool fast) {
 
 // Some rows of x times consecutive members of each stack, whose results follow each other in y.
 void multiply_members(const float* x, Range rows, const jq_product* products, int64_t count,
-                      Range members, bool fast, const Reads& reads) {
+                      Range members, bool fast) {
   const int64_t inputs = products[0].spec->inputs, height = rows.end - rows.begin;
   for_each_range(height, rows_at_once(height, *products[0].spec, fast), [&](Range band) {
     Job job(x + (rows.begin + band.begin) * inputs, band.end - band.begin, inputs, fast);
@@ -209,7 +246,7 @@ void multiply_members(const float* x, Range rows, const jq_product* products, in
         job.add(member(*product, index), product->y + row * product->spec->outputs);
       }
     }
-    job.run(reads);
+    job.run();
   });
 }
 
@@ -222,7 +259,7 @@ bool is_padding(const float* row, int64_t inputs) {
 // Padding and the idle rows of a batch cost nothing. The other rows are multiplied side by side,
 // and their results then move apart.
 void multiply_unpadded(const float* x, int64_t rows, const jq_product* products, int64_t count,
-                       bool fast, const Reads& reads) {
+                       bool fast) {
   const int64_t inputs = products[0].spec->inputs;
   std::vector<int64_t> kept;
   for (int64_t row = 0; row < rows; ++row) {
@@ -235,7 +272,7 @@ void multiply_unpadded(const float* x, int64_t rows, const jq_product* products,
     for (int64_t row : kept) close.insert(close.end(), x + row * inputs, x + (row + 1) * inputs);
     x = close.data();
   }
-  if (height) multiply_members(x, {0, height}, products, count, {0, 1}, fast, reads);
+  if (height) multiply_members(x, {0, height}, products, count, {0, 1}, fast);
   for (const jq_product* product = products; product < products + count; ++product) {
     const int64_t outputs = product->spec->outputs;
     for (int64_t row = rows - 1, at = height - 1; row > at; --row) {
@@ -281,28 +318,14 @@ const char* check(jq_buffer x, int64_t x_rows, int64_t y_rows, int64_t stack,
   return nullptr;
 }
 
-Reads reads_of(const jq_product* products, int64_t count, Range members) {
-  Reads reads;
-  for (const jq_product* product = products; product < products + count; ++product) {
-    const jq_spec& spec = *product->spec;
-    const Weight first = member(*product, members.begin);
-    const int64_t length = members.end - members.begin;
-    reads.add({first.codes, length * code_words(spec) * 4});
-    for (int i = 0; i < JQ_GRIDS; ++i) {
-      if (first.grids[i]) reads.add({first.grids[i], length * grid_bytes(spec, spec.grids[i])});
-    }
-  }
-  return reads;
-}
-
 void multiply_groups(const float* x, const jq_product& product, const std::vector<Group>& groups,
-                     bool fast, const Reads& reads) {
+                     bool fast) {
   if (groups.size() == 1) {
     const auto [index, rows] = groups[0];
-    return multiply_members(x, rows, &product, 1, {index, index + 1}, fast, reads);
+    return multiply_members(x, rows, &product, 1, {index, index + 1}, fast);
   }
   const jq_spec& spec = *product.spec;
-  const int64_t steps = ceil_div(spec.outputs, kTileStep);
+  const int64_t steps = ceil_div(spec.outputs, kShareStep);
   std::vector<Band> bands;
   int64_t cost = 0, all_rows = 0;
   for (const auto [index, rows] : groups) {
@@ -327,7 +350,7 @@ void multiply_groups(const float* x, const jq_product& product, const std::vecto
       job.run_share({0, height}, own);
     }
   };
-  for_each_range(shares, 1, run, reads);
+  for_each_range(shares, 1, run);
 }
 
 }  // namespace jquant
@@ -344,18 +367,17 @@ const char* jq_matmul(jq_buffer x, int64_t stack, int64_t rows, const jq_product
   }
   const float* values = static_cast<const float*>(x.data);
   if (stack == 1) {
-    multiply_unpadded(values, rows, products, count, fast, reads_of(products, count, {0, 1}));
+    multiply_unpadded(values, rows, products, count, fast);
     return nullptr;
   }
   if (shared) {
-    const Reads reads = reads_of(products, count, {0, stack});
-    multiply_members(values, {0, rows}, products, count, {0, stack}, fast, reads);
+    multiply_members(values, {0, rows}, products, count, {0, stack}, fast);
     return nullptr;
   }
   std::vector<Group> groups;
   for (int64_t i = 0; i < stack; ++i) groups.push_back({i, {i * rows, (i + 1) * rows}});
   for (const jq_product* product = products; product < products + count; ++product) {
-    multiply_groups(values, *product, groups, fast, reads_of(product, 1, {0, stack}));
+    multiply_groups(values, *product, groups, fast);
   }
   return nullptr;
 } catch (const std::bad_alloc&) {

@@ -3,7 +3,6 @@
 
 #include <vector>
 
-#include "forecast.h"
 #include "kernels.h"
 
 namespace jquant {
@@ -18,11 +17,8 @@ struct Group {
 const char* check(jq_buffer x, int64_t x_rows, int64_t y_rows, int64_t stack,
                   const jq_product& product);
 
-// The buffers of consecutive members of each stack.
-Reads reads_of(const jq_product* products, int64_t count, Range members);
-
 // The threads share all the groups as one job.
 void multiply_groups(const float* x, const jq_product& product, const std::vector<Group>& groups,
-                     bool fast, const Reads& reads);
+                     bool fast);
 
 }  // namespace jquant

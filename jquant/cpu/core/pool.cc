@@ -4,9 +4,11 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <memory>
 #include <mutex>
 #include <system_error>
 #include <thread>
@@ -17,13 +19,14 @@ namespace jquant {
 namespace {
 
 constexpr auto kSpinTime = std::chrono::microseconds(500);
+constexpr int kMostThreads = 1024;
 
 std::atomic<int> wanted_threads{1};
 thread_local jq_team borrowed_team = nullptr;
 thread_local int borrowed_threads = 1;
 thread_local bool in_task = false;
 
-void run_one(void (*task)(const void*, int64_t), const void* context, int64_t index) {
+void run_one(Task task, const void* context, int64_t index) {
   in_task = true;
   task(context, index);
   in_task = false;
@@ -44,84 +47,125 @@ bool spin_briefly(Ready ready) {
   return false;
 }
 
+// One thread's part of a job. A worker waits on its own seat, so a small job disturbs only the
+// threads that it needs. A thread takes the same part of each job, whose data its cache may hold.
+struct Seat {
+  struct Part {
+    Task task;
+    const void* context;
+    int64_t end;  // Of its tasks.
+    int helped;   // With its own tasks done, the thread helps this many seats.
+  };
+
+  // A job cannot end while a claimed task is unfinished, so `part` is stable after a claim.
+  // Returns that part's `helped`, or zero if there was no task.
+  int work() {
+    int helped = 0;
+    for (int64_t left = unclaimed; left > 0; left = unclaimed) {
+      if (!unclaimed.compare_exchange_weak(left, left - 1)) continue;
+      helped = part.helped;
+      run_one(part.task, part.context, part.end - left);
+      --unfinished;
+    }
+    return helped;
+  }
+
+  alignas(64) std::atomic<int64_t> unclaimed{0};
+  std::atomic<int64_t> unfinished{0};
+  std::atomic<bool> asleep{false};
+  Part part;
+  alignas(64) std::atomic<const void*> next_job{nullptr};
+  std::atomic<int64_t> fetched{0};
+  alignas(64) std::mutex bed;
+  std::condition_variable alarm;
+  std::unique_ptr<Forecast> forecast;
+};
+
+thread_local Seat* own_seat = nullptr;
+
 class Pool {
  public:
   // Returns false, having done nothing, if another caller has the pool.
-  bool try_run(int64_t count, void (*task)(const void*, int64_t), const void* context,
-               const Reads& reads) {
+  bool try_run(int64_t count, Task task, const void* context) {
     std::unique_lock<std::mutex> owner(owner_, std::try_to_lock);
     if (!owner) return false;
-    hire();
-    task_ = task, context_ = context, count_ = count;
-    next_ = reads.count ? &forecast_.after(reads) : nullptr;
-    unfinished_ = count;
-    unclaimed_ = count;
-    if (sleepers_ > 0) {
-      std::lock_guard<std::mutex> lock(bed_);
-      alarm_.notify_all();
-    }
-    work([] {});
-    while (!spin_briefly([&] { return unfinished_ == 0; })) {
+    const int used = smaller(hire(), count);
+    post(used, count, task, context);
+    own_seat = seats_;
+    for (int rank = 0; rank < used; ++rank) seats_[rank].work();
+    own_seat = nullptr;
+    for (int rank = 0; rank < used; ++rank) {
+      const auto done = [&] { return seats_[rank].unfinished == 0; };
+      while (!done() && (seats_[0].forecast->step() || !spin_briefly(done))) {
+      }
     }
     return true;
   }
 
+  int64_t head_start(const void* job) const {
+    return seats_[1].next_job == job ? seats_[1].fetched.load() : 0;
+  }
+
  private:
-  void hire() {
+  int hire() {
     try {
       for (; threads_ < wanted_threads; ++threads_) {
-        std::thread([this, rank = threads_] { serve(rank); }).detach();
+        seats_[threads_].forecast = std::make_unique<Forecast>();
+        if (threads_) std::thread([this, rank = threads_] { serve(rank); }).detach();
       }
     } catch (const std::system_error&) {
       wanted_threads = threads_;  // The process may start no more.
     }
+    return smaller(threads_, wanted_threads);
   }
 
-  // A job cannot end while a claimed task is unfinished, so its fields are stable after a claim.
-  template <class OnClaim>
-  void work(OnClaim on_claim) {
-    for (int64_t left = unclaimed_; left > 0;) {
-      if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-      on_claim();
-      run_one(task_, context_, count_ - left);
-      --unfinished_;
-      left = unclaimed_;
+  void post(int used, int64_t count, Task task, const void* context) {
+    for (int rank = 0; rank < used; ++rank) {
+      Seat& seat = seats_[rank];
+      seat.part = {task, context, count * (rank + 1) / used, count > used ? used : 0};
+      const int64_t tasks = seat.part.end - count * rank / used;
+      seat.unfinished.store(tasks, std::memory_order_relaxed);
+      seat.unclaimed.store(tasks, std::memory_order_release);
+    }
+    for (Seat* seat = seats_ + 1; seat < seats_ + used; ++seat) {
+      if (!seat->asleep) continue;
+      std::lock_guard<std::mutex> lock(seat->bed);
+      seat->alarm.notify_one();
     }
   }
 
   [[noreturn]] void serve(int rank) {
-    auto ready = [&] { return unclaimed_ > 0 && rank < wanted_threads; };
-    Fetcher fetcher;
-    for (;;) {
-      while (!ready() && fetcher.step()) {
-      }
-      auto bedtime = std::chrono::steady_clock::now() + kSpinTime;
-      while (!spin_briefly(ready)) {
-        if (std::chrono::steady_clock::now() < bedtime) continue;
-        std::unique_lock<std::mutex> lock(bed_);
-        ++sleepers_;
-        // Woken too late for one job, it still spins for the next.
-        if (!ready()) alarm_.wait(lock);
-        --sleepers_;
-        if (rank < wanted_threads) bedtime = std::chrono::steady_clock::now() + kSpinTime;
-      }
-      work([&] {
-        if (next_) fetcher.start(*next_, rank - 1, threads_ - 1);
-      });
+    for (own_seat = seats_ + rank;;) {
+      wait(*own_seat);
+      const int helped = own_seat->work();
+      for (int i = 1; i < helped; ++i) seats_[(rank + i) % helped].work();
     }
   }
 
-  std::mutex owner_, bed_;
-  std::condition_variable alarm_;
-  Forecast forecast_;
-  int threads_ = 1;
-  std::atomic<int> sleepers_{0};
-  alignas(64) std::atomic<int64_t> unclaimed_{0};
-  void (*task_)(const void*, int64_t) = nullptr;
-  const void* context_ = nullptr;
-  int64_t count_ = 0;
-  const Reads* next_ = nullptr;
-  alignas(64) std::atomic<int64_t> unfinished_{0};
+  static void wait(Seat& seat) {
+    const auto ready = [&] { return seat.unclaimed > 0; };
+    Forecast& forecast = *seat.forecast;
+    seat.next_job.store(forecast.next_job(), std::memory_order_relaxed);
+    do {
+      seat.fetched.store(forecast.fetched(), std::memory_order_relaxed);
+    } while (!ready() && forecast.step());
+
+    auto bedtime = std::chrono::steady_clock::now() + kSpinTime;
+    while (!spin_briefly(ready)) {
+      if (std::chrono::steady_clock::now() < bedtime) continue;
+      std::unique_lock<std::mutex> lock(seat.bed);
+      seat.asleep = true;
+      // It may sleep through a job that was posted just now, whose caller then does this part too.
+      // Woken too late for one job, it still spins for the next.
+      if (!ready()) seat.alarm.wait(lock);
+      seat.asleep = false;
+      bedtime = std::chrono::steady_clock::now() + kSpinTime;
+    }
+  }
+
+  std::mutex owner_;
+  int threads_ = 0;
+  Seat seats_[kMostThreads];
 };
 
 // Never destroyed, as its workers outlive main. A forked child has none, and starts afresh.
@@ -133,7 +177,7 @@ Pool& pool() {
   return *instance;
 }
 
-void run_borrowed(int64_t count, void (*task)(const void*, int64_t), const void* context) {
+void run_borrowed(int64_t count, Task task, const void* context) {
   std::atomic<int64_t> next{0};
   auto work = [&] {
     for (int64_t i = next++; i < count; i = next++) run_one(task, context, i);
@@ -148,18 +192,25 @@ int thread_count() {
   return borrowed_team ? borrowed_threads : wanted_threads.load();
 }
 
-void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context,
-               const Reads& reads) {
+void will_read(const Reads& reads) {
+  if (own_seat) own_seat->forecast->note(reads);
+}
+
+int64_t head_start(const void* job) { return borrowed_team ? 0 : pool().head_start(job); }
+
+void run_tasks(int64_t count, Task task, const void* context) {
   if (count > 1 && thread_count() > 1) {
     if (borrowed_team) return run_borrowed(count, task, context);
-    if (pool().try_run(count, task, context, reads)) return;
+    if (pool().try_run(count, task, context)) return;
   }
   for (int64_t i = 0; i < count; ++i) task(context, i);
 }
 
 }  // namespace jquant
 
-void jq_use_threads(int count) { jquant::wanted_threads = count < 1 ? 1 : count; }
+void jq_use_threads(int count) {
+  jquant::wanted_threads = std::clamp(count, 1, jquant::kMostThreads);
+}
 
 void jq_borrow_threads(jq_team team, int count) {
   jquant::borrowed_team = team;

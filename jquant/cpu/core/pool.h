@@ -12,22 +12,29 @@ namespace jquant {
 // Inside a task it is 1.
 int thread_count();
 
-// Runs `task(context, i)` for each i below `count`, and returns when all are done. The caller
-// takes tasks too, so it never waits for a thread to wake. Tasks must not throw. `reads` lists the
-// weights that the tasks stream from memory, if any.
-void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context,
-               const Reads& reads);
+using Task = void (*)(const void* context, int64_t index);
 
-template <class Task>
-void parallel_for(int64_t count, const Task& task, const Reads& reads = {}) {
-  auto call = [](const void* f, int64_t i) { (*static_cast<const Task*>(f))(i); };
-  run_tasks(count, call, &task, reads);
+// Runs the task for each index below `count`, and returns when all are done. The caller starts
+// with the first, and then takes any that is left, so it never waits for a thread to wake. Tasks
+// must not throw.
+void run_tasks(int64_t count, Task task, const void* context);
+
+// A task tells of the weights that it is about to stream from memory.
+void will_read(const Reads& reads);
+
+// The bytes of this job that a worker has fetched already, while the caller was busy.
+int64_t head_start(const void* job);
+
+template <class Function>
+void parallel_for(int64_t count, const Function& task) {
+  auto call = [](const void* f, int64_t i) { (*static_cast<const Function*>(f))(i); };
+  run_tasks(count, call, &task);
 }
 
 // Gives each thread whole ranges of up to `step` items. What a task allocates then never passes
 // between cores, and any parallel_for inside it runs in place.
-template <class Task>
-void for_each_range(int64_t count, int64_t step, const Task& task, const Reads& reads = {}) {
+template <class Function>
+void for_each_range(int64_t count, int64_t step, const Function& task) {
   std::atomic<bool> exhausted{false};
   const auto run = [&](int64_t i) {
     try {
@@ -36,7 +43,7 @@ void for_each_range(int64_t count, int64_t step, const Task& task, const Reads& 
       exhausted = true;
     }
   };
-  parallel_for(ceil_div(count, step), run, reads);
+  parallel_for(ceil_div(count, step), run);
   if (exhausted) throw std::bad_alloc();
 }
 

@@ -182,12 +182,15 @@ JQ_INLINE F32 lookup(const float* table, U32 index) {
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
 #define JQ_BYTE_DOT 1
 
-template <int kBits>
+template <int kBits, int kRows>
 struct ByteDot {
   I32 sum;
-  JQ_INLINE void add(U32 codes, I32 x, int /*turn*/, int /*turns*/) {
+  JQ_INLINE void add(U32 codes, const int32_t& quad, int /*turn*/, int /*turns*/) {
+    const I32 x = splat(quad);
 #if defined(__AVX512VNNI__)
-    sum = (I32)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)x);
+    // Several rows do not fit in registers, and a broadcast is free only as an operand.
+    if (kRows > 1) asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(codes), "m"(quad));
+    if (kRows == 1) sum = (I32)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)x);
 #elif defined(__AVXVNNI__)
     sum = (I32)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)codes, (__m256i)x);
 #else
@@ -236,14 +239,14 @@ JQ_INLINE void keep_order(Vector& sum) {
   asm("" : "+v"(sum));
 }
 
-template <int kBits>
+template <int kBits, int kRows>
 struct ByteDot {
   I32 sum;
   Pairs pairs{};
-  JQ_INLINE void add(U32 codes, I32 x, int turn, int turns) {
+  JQ_INLINE void add(U32 codes, const int32_t& quad, int turn, int turns) {
     // So many sums of two products fit in int16.
     constexpr int kRun = kBits == 8 ? 1 : 128 >> kBits;
-    Bytes w = (Bytes)codes, v = (Bytes)x;
+    Bytes w = (Bytes)codes, v = (Bytes)splat(quad);
     Pairs products =
         kBits == 8 ? pair_products(magnitude(w), times_sign(v, w)) : pair_products(w, v);
     pairs = turn % kRun == 0 ? products : pairs + products;
