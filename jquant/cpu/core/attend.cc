@@ -1,8 +1,9 @@
 // Checks a call of jq_attend, cuts the filled part of the cache into pieces, and joins them.
 #include <algorithm>
 #include <cmath>
+#include <cstring>
+#include <memory>
 #include <new>
-#include <numeric>
 #include <vector>
 
 #include "checks.h"
@@ -39,6 +40,8 @@ const char* check(const jq_attention& a) {
 // From the first position that the mask allows to the last.
 Range filled(const uint8_t* mask, int64_t length) {
   Range range = {0, length};
+  constexpr uint8_t kNone[32] = {};
+  while (range.end >= 32 && !std::memcmp(mask + range.end - 32, kNone, 32)) range.end -= 32;
   while (range.end > 0 && !mask[range.end - 1]) --range.end;
   while (range.begin < range.end && !mask[range.begin]) ++range.begin;
   return range;
@@ -89,7 +92,19 @@ void join(const AttentionPiece* begin, const AttentionPiece* end, int64_t head, 
     total += weight * partial[depth + 1];
     for (int64_t d = 0; d < depth; ++d) y[d] += weight * partial[d];
   }
-  for (int64_t d = 0; begin < end && d < depth; ++d) y[d] /= total;
+  const float share = begin < end ? 1 / total : 0;
+  for (int64_t d = 0; d < depth; ++d) y[d] *= share;
+}
+
+// Tokens that read the same keys run one after another, while those are in the cache.
+std::vector<AttentionPiece> by_keys(std::vector<AttentionPiece> pieces) {
+  std::sort(pieces.begin(), pieces.end(), [](auto& a, auto& b) { return a.keys < b.keys; });
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    pieces[i].is_cold = i == 0 || pieces[i - 1].keys != pieces[i].keys;
+    if (i == 0 || !pieces[i].is_cold) continue;
+    pieces[i - 1].next_keys = pieces[i].keys, pieces[i - 1].next_length = pieces[i].length;
+  }
+  return pieces;
 }
 
 void attend(const jq_attention& a, Range tokens) {
@@ -97,16 +112,12 @@ void attend(const jq_attention& a, Range tokens) {
   std::vector<size_t> ends = {0};
   cut(a, tokens, pieces, ends);
   const int64_t sharing = a.heads / a.kv_heads, size = sharing * (a.depth + 2);
-  std::vector<float> partials(pieces.size() * size);
+  const std::unique_ptr<float[]> partials(new float[pieces.size() * size]);
   for (size_t i = 0; i < pieces.size(); ++i) pieces[i].partial = &partials[i * size];
 
-  // Tokens that read the same keys run one after another, while those are in the cache.
-  std::vector<size_t> order(pieces.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::sort(order.begin(), order.end(),
-            [&](auto i, auto j) { return pieces[i].keys < pieces[j].keys; });
+  const std::vector<AttentionPiece> ordered = by_keys(pieces);
   const Kernels& kernels = active_kernels();
-  parallel_for(pieces.size(), [&](int64_t i) { kernels.attend(pieces[order[i]]); });
+  parallel_for(ordered.size(), [&](int64_t i) { kernels.attend(ordered[i]); });
 
   parallel_for(tokens.end - tokens.begin, [&](int64_t token) {
     for (int64_t head = token * a.heads; head < (token + 1) * a.heads; ++head) {

@@ -46,18 +46,29 @@ JQ_INLINE F32 steps_of(const float* peaks, int64_t first, int64_t length) {
 // How many sums each head keeps in registers. It takes eight in all to keep the units busy.
 constexpr int sums_per_head(int heads) { return 4 * heads <= kRegisters * 3 / 4 ? 4 : 2; }
 
-// Each head's products with kLanes positions from `first`, still to be summed over their lanes.
-// Positions past the end repeat the last. A key is converted once for all the heads.
+JQ_INLINE void fetch_rows(const char* rows, int64_t row_bytes, int64_t first, int count) {
+  for (int64_t at = first * row_bytes; at < (first + count) * row_bytes; at += 64)
+    prefetch(rows, at);
+}
+
+// Each head's products with kLanes positions from `first`. Positions past the end repeat the last.
+// A key is converted once for all the heads.
 template <int kDtype, int kHeads>
 JQ_INLINE void multiply_keys(const AttentionPiece& piece, const float* queries, int64_t first,
-                             F32 (&products)[kHeads][kLanes]) {
+                             F32 (&dots)[kHeads]) {
   constexpr int64_t kBytes = kDtypeBytes[kDtype];
   constexpr int kKeys = smaller(kLanes, kHeads > 2 ? sums_per_head(kHeads) : kRegisters / 4);
+  const int64_t row_bytes = piece.depth * kBytes;
+  F32 folded[kHeads][kLanes / kKeys];
   for (int t = 0; t < kLanes; t += kKeys) {
+    if (piece.is_cold) {
+      fetch_rows(piece.keys, row_bytes, first + t + 2 * kLanes, kKeys);
+      fetch_rows(piece.values, row_bytes, first + t, kKeys);
+    }
     const char* keys[kKeys];
     JQ_UNROLL
     for (int k = 0; k < kKeys; ++k) {
-      keys[k] = piece.keys + smaller(first + t + k, piece.length - 1) * piece.depth * kBytes;
+      keys[k] = piece.keys + smaller(first + t + k, piece.length - 1) * row_bytes;
     }
     F32 sums[kHeads][kKeys] = {};
     for (int64_t d = 0; d < piece.depth; d += kLanes) {
@@ -71,9 +82,10 @@ JQ_INLINE void multiply_keys(const AttentionPiece& piece, const float* queries, 
       }
     }
     JQ_UNROLL
-    for (int i = 0; i < kHeads * kKeys; ++i)
-      products[i / kKeys][t + i % kKeys] = sums[i / kKeys][i % kKeys];
+    for (int head = 0; head < kHeads; ++head) folded[head][t / kKeys] = sum_each(sums[head]);
   }
+  JQ_UNROLL
+  for (int head = 0; head < kHeads; ++head) dots[head] = sum_each(folded[head]);
 }
 
 // Turns scores into weights, and writes the top score and the weights' sum to `totals`.
@@ -97,6 +109,9 @@ JQ_INLINE void mix_values(const AttentionPiece& piece, const float (*weights)[kP
   constexpr int64_t kBytes = kDtypeBytes[kDtype];
   F32 sums[kHeads][kVectors] = {};
   for (int64_t t = 0; t < piece.length; ++t) {
+    if (t < piece.next_length)
+      fetch_rows(piece.next_keys + (t * piece.depth + d) * kBytes, kVectors * kLanes * kBytes, 0,
+                 1);
     JQ_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       F32 value = load_cached<kDtype>(piece.values + (t * piece.depth + d + v * kLanes) * kBytes);
@@ -115,20 +130,16 @@ JQ_INLINE void mix_values(const AttentionPiece& piece, const float (*weights)[kP
 template <int kDtype, int kHeads>
 void attend_heads(const AttentionPiece& piece, int64_t first) {
   constexpr bool kRounded = kDtypeBytes[kDtype] == 1;
-  const int64_t row_bytes = piece.depth * kDtypeBytes[kDtype];
   alignas(64) float scores[kHeads][kPiece];
   uint8_t mask[kPiece] = {};
   memcpy(mask, piece.mask, piece.length);
   for (int64_t t = 0; t < piece.length; t += kLanes) {
-    for (int64_t byte = t * row_bytes; byte < (t + kLanes) * row_bytes; byte += 64) {
-      prefetch(piece.keys, byte + 4096);
-      prefetch(piece.values, byte);
-    }
     const I32 allowed = widen(load<U8>(mask + t)) != 0;
-    F32 products[kHeads][kLanes];
+    F32 products[kHeads];
     multiply_keys<kDtype>(piece, piece.queries + first * piece.depth, t, products);
+    JQ_UNROLL
     for (int head = 0; head < kHeads; ++head) {
-      F32 dots = sum_each(products[head]);
+      F32 dots = products[head];
       if constexpr (kRounded) dots *= steps_of<kDtype>(piece.key_peaks, t, piece.length);
       if (piece.cap) dots = soft_capped(dots, piece.cap);
       store(scores[head] + t, allowed ? dots : splat(-__builtin_inff()));

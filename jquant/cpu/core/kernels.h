@@ -77,6 +77,10 @@ struct AttentionPiece {
   int64_t heads, depth, dtype, length;
   float cap;       // Or zero.
   float* partial;  // [heads, depth + 2]: the weighted values, the top score, the weights' sum.
+  // Memory is kept busy by fetching the values with the keys, and the next keys with the values.
+  bool is_cold = false;
+  const char* next_keys = nullptr;
+  int64_t next_length = 0;
 };
 
 struct Kernels {

@@ -65,12 +65,13 @@ JQ_INLINE F32 alternate(F32 a, F32 b, std::integer_sequence<int, kLane...>) {
   return JQ_SHUFFLE(I32, a, b, (2 * kLane + kFirst)...);
 }
 
-// Lane i of the result combines all the lanes of vector i. Spoils the vectors.
-template <class Combine>
-JQ_INLINE F32 reduce_each(F32 (&vectors)[kLanes], Combine combine) {
+// Combines neighbouring lanes, and packs two vectors into one, until one is left. Of kLanes
+// vectors, lane i then combines all of vector i. Spoils the vectors.
+template <int kCount, class Combine>
+JQ_INLINE F32 reduce_each(F32 (&vectors)[kCount], Combine combine) {
   constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
   JQ_UNROLL
-  for (int count = kLanes / 2; count > 0; count /= 2) {
+  for (int count = kCount / 2; count > 0; count /= 2) {
     JQ_UNROLL
     for (int i = 0; i < count; ++i) {
       const F32 a = vectors[2 * i], b = vectors[2 * i + 1];
@@ -80,7 +81,8 @@ JQ_INLINE F32 reduce_each(F32 (&vectors)[kLanes], Combine combine) {
   return vectors[0];
 }
 
-JQ_INLINE F32 sum_each(F32 (&vectors)[kLanes]) {
+template <int kCount>
+JQ_INLINE F32 sum_each(F32 (&vectors)[kCount]) {
   return reduce_each(vectors, [](F32 a, F32 b) { return a + b; });
 }
 

@@ -42,9 +42,6 @@ def _frequencies(rope: Rope, length: jax.Array) -> jax.Array:
 
 def rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
     """Turns each head of x [batch, length, heads, depth]; feature i pairs with i + depth / 2."""
-    cos, sin = (part[..., None, :] for part in rotation)
-    if (turned := 2 * cos.shape[-1]) < x.shape[-1]:
-        return jnp.concatenate([rotate(x[..., :turned], rotation), x[..., turned:]], -1)
-    halves = x.reshape(*x.shape[:-1], 2, x.shape[-1] // 2)
-    signs = jnp.array([[-1.0], [1.0]], jnp.float32)
-    return (halves * cos + jnp.flip(halves, -2) * signs * sin).reshape(x.shape).astype(x.dtype)
+    cos, sin = rotation
+    a, b, rest = jnp.split(x, [cos.shape[-1], 2 * cos.shape[-1]], -1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], -1).astype(x.dtype)
