@@ -1,6 +1,7 @@
 """The command line. Commands import JAX only when they run, so that help comes at once."""
 
 import functools
+import gc
 import os
 import sys
 import warnings
@@ -31,6 +32,9 @@ def commands() -> None:
 
 def main(args: Sequence[str] | None = None) -> NoReturn:
     """Exits with 1 for bad input, 2 for bad usage, and 130 at Ctrl-C."""
+    # Imports and tracing make a million objects that last, which by default are scanned again and
+    # again: a tenth of the time to the first token.
+    gc.set_threshold(50_000)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = functools.partial(_warn, set())

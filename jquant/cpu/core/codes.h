@@ -29,12 +29,13 @@ JQ_INLINE U32 plane_quad(const uint32_t* words, int quad) {
 template <int kKind, int kBits>
 struct Codes {
   static constexpr int kWidth = kBits, kPlane = first_plane(kBits);
-  static constexpr bool kHasBytes = kKind != JQ_FLOAT;
+  static constexpr bool kHasBytes = kKind != JQ_FLOAT, kHasHalves = kCheapHalves && !kHasBytes;
   static constexpr int kByteBits = kKind == JQ_TABLE ? 8 : kBits;
 
   explicit Codes(const jq_spec& spec)
       : small_float(kKind == JQ_FLOAT ? SmallFloat(kBits, spec.mantissa_bits) : SmallFloat(8, 3)),
-        zero_code(spec.zero_code) {
+        zero_code(spec.zero_code),
+        exponent_bits(kBits - 1 - spec.mantissa_bits) {
     for (int i = 0; i < 16; ++i) {
       table[i] = spec.table[i % (1 << smaller(kBits, 4))];
       byte_table[i] = spec.bytes[i];
@@ -72,6 +73,24 @@ struct Codes {
     }
   }
 
+  // Whether float16 holds every code, once divided by `half_gain`.
+  static bool fits_halves(const jq_spec& spec) { return kBits - 1 - spec.mantissa_bits < 5; }
+
+  float half_gain() const { return 1 << (16 - (1 << (exponent_bits - 1))); }
+
+  // Bytes 0 and 2 of a quad, or 1 and 3, as two float16 in each lane.
+  JQ_INLINE U32 halves(const uint32_t* words, int index, int odd) const {
+    U32 top = quad(words, index);
+    if constexpr (kBits <= 8) {
+      top <<= 16 - kBits - 8 * odd;
+    } else {
+      const U32 high = plane_quad<4, 8, 4>(words, index) << (8 - 8 * odd);
+      top = (high & 0xF000F000u) | ((odd ? top >> 4 : top << 4) & 0x0FFF0FFFu);
+    }
+    const uint32_t magnitude = ((1u << (kBits - 1)) - 1) << (11 - kBits + exponent_bits);
+    return (U32)((Shorts)top >> (5 - exponent_bits)) & (0x8000 | magnitude) * 0x10001u;
+  }
+
 #if JQ_BYTE_DOT
   // Four codes as ByteDot takes them.
   JQ_INLINE U32 bytes(const uint32_t* words, int index) const {
@@ -82,7 +101,7 @@ struct Codes {
 #endif
 
   SmallFloat small_float;
-  int zero_code;
+  int zero_code, exponent_bits;
   float table[16];
   uint8_t byte_table[16];
 };

@@ -7,10 +7,66 @@
 namespace jquant {
 namespace {
 
-// One row: each weight is used as soon as it is decoded.
+// Multiplies one block of a row by kVectors of outputs, and sums each half of the block apart. Each
+// weight is used as soon as it is decoded.
 template <class Format>
+struct ByValues {
+  static constexpr int kVectors = 2;
+
+  JQ_INLINE void multiply(const uint32_t* const* codes, F32 (*dots)[2]) const {
+    JQ_UNROLL
+    for (int i = 0; i < kBlock; ++i) {
+      const int half = i / 4 % 2, quad = 4 * half + i / 8, byte = i % 4;
+      const F32 input = splat(x[input_of(Format::kPlane, quad, byte)]);
+      JQ_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        dots[v][half] += format.value(codes[v], quad, byte) * input;
+      }
+    }
+  }
+
+  const Format& format;
+  const float* x;
+};
+
+// The same for small floats, in half as many steps. An output has two lanes until the end.
+template <class Format>
+struct ByFloat16 {
+  static constexpr int kVectors = kPanel / kLanes;
+
+  ByFloat16(const Format& format, const float* x) : format(format) {
+    for (int i = 0; i < kBlock; ++i) {
+      const int input = input_of(Format::kPlane, i / 4, i % 2 * 2 + i / 2 % 2);
+      pairs[i / 2][i % 2] = x[input] * format.half_gain();
+    }
+  }
+
+  JQ_INLINE void multiply(const uint32_t* const* codes, F32 (*dots)[2]) const {
+    JQ_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      F32 sums[kVectors][2] = {};
+      JQ_UNROLL
+      for (int i = 8 * half; i < 8 * half + 8; ++i) {
+        const F32 inputs = (F32)(U64{} + load<uint64_t>(pairs[i]));
+        JQ_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          const U32 halves = format.halves(codes[v], i / 2, i % 2);
+          sums[v][0] += from_half(load<U16>(&halves)) * inputs;
+          sums[v][1] += from_half(load<U16>(reinterpret_cast<const U16*>(&halves) + 1)) * inputs;
+        }
+      }
+      JQ_UNROLL
+      for (int v = 0; v < kVectors; ++v) dots[v][half] = sum_each(sums[v]);
+    }
+  }
+
+  const Format& format;
+  float pairs[kHalf][2];
+};
+
+template <class Format, class Block>
 void multiply_row(const Weight& weight, const float* x, Range outputs, float* y) {
-  constexpr int kVectors = 2;
+  constexpr int kVectors = Block::kVectors;
   const Format format(*weight.spec);
   const Words<Format::kWidth> words(weight, outputs);
   AffineReader<kWidestTile> affines(weight, outputs, kVectors * kLanes);
@@ -20,6 +76,7 @@ void multiply_row(const Weight& weight, const float* x, Range outputs, float* y)
 
   for (int64_t block = 0; block * kBlock < weight.spec->inputs; ++block, x += kBlock) {
     const Affine halves[2] = {affines.at(block * kBlock), affines.at(block * kBlock + kHalf)};
+    const Block inputs{format, x};
     float x_sums[2] = {};
     for (int i = 0; halves[0].offset && i < kBlock; ++i) x_sums[i / kHalf] += x[i];
     for (int64_t n = 0; n < width; n += kVectors * kLanes) {
@@ -27,15 +84,7 @@ void multiply_row(const Weight& weight, const float* x, Range outputs, float* y)
       F32 dots[kVectors][2] = {};
       JQ_UNROLL
       for (int v = 0; v < kVectors; ++v) codes[v] = words.at(block, n + v * kLanes, v > 0);
-      JQ_UNROLL
-      for (int i = 0; i < kBlock; ++i) {
-        const int half = i / 4 % 2, quad = 4 * half + i / 8, byte = i % 4;
-        const F32 input = splat(x[input_of(Format::kPlane, quad, byte)]);
-        JQ_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          dots[v][half] += format.value(codes[v], quad, byte) * input;
-        }
-      }
+      inputs.multiply(codes, dots);
       JQ_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const int64_t at = n + v * kLanes;

@@ -23,8 +23,13 @@ void multiply_as(Format*, const Weight& weight, const Activations& x, Range rows
     if (x.rounded) return multiply_fast<Format>(weight, x, rows, outputs, y);
   }
 #endif
-  if (x.rows == 1) return multiply_row<Format>(weight, x.values, outputs, y);
-  multiply_rows<Format>(weight, x, rows, outputs, y);
+  if (x.rows > 1) return multiply_rows<Format>(weight, x, rows, outputs, y);
+  if constexpr (Format::kHasHalves) {
+    if (Format::fits_halves(*weight.spec)) {
+      return multiply_row<Format, ByFloat16<Format>>(weight, x.values, outputs, y);
+    }
+  }
+  multiply_row<Format, ByValues<Format>>(weight, x.values, outputs, y);
 }
 
 void multiply(const Weight& weight, const Activations& x, Range rows, Range outputs, float* y) {

@@ -39,6 +39,8 @@ constexpr int kLanes = 4, kRegisters = 16;
 typedef float F32 __attribute__((vector_size(4 * kLanes)));
 typedef int32_t I32 __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t U32 __attribute__((vector_size(4 * kLanes)));
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
+typedef uint64_t U64 __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t U16 __attribute__((vector_size(2 * kLanes)));
 typedef uint8_t U8 __attribute__((vector_size(kLanes)));
 typedef int8_t I8 __attribute__((vector_size(kLanes)));
@@ -120,7 +122,7 @@ JQ_INLINE I32 widen(I8 v) { return (I32)_mm512_maskz_cvtepi8_epi32(kAll, (__m128
 JQ_INLINE U16 to_halves(I8 v) { return (U16)_mm256_cvtepi8_epi16((__m128i)v); }
 JQ_INLINE F32 from_half(U16 v) { return _mm512_maskz_cvtph_ps(kAll, (__m256i)v); }
 
-constexpr bool kCheapLookup = true;
+constexpr bool kCheapLookup = true, kCheapHalves = true;
 // Reads a table of 16 at the low four bits of each lane.
 JQ_INLINE F32 lookup(const float* table, U32 index) {
   return _mm512_maskz_permutexvar_ps(kAll, (__m512i)index, load<F32>(table));
@@ -138,7 +140,7 @@ JQ_INLINE I32 widen(I8 v) { return (I32)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((
 JQ_INLINE U16 to_halves(I8 v) { return (U16)_mm_cvtepi8_epi16(_mm_cvtsi64_si128((int64_t)v)); }
 JQ_INLINE F32 from_half(U16 v) { return _mm256_cvtph_ps((__m128i)v); }
 
-constexpr bool kCheapLookup = false;
+constexpr bool kCheapLookup = false, kCheapHalves = true;
 JQ_INLINE F32 lookup(const float* table, U32 index) {
   F32 low = _mm256_permutevar8x32_ps(load<F32>(table), (__m256i)index);
   F32 high = _mm256_permutevar8x32_ps(load<F32>(table + 8), (__m256i)index);
@@ -161,7 +163,7 @@ JQ_INLINE F32 from_half(U16 v) {
   return (top & 0x7C000000u) == 0x7C000000u ? special : SmallFloat(16, 10)(top);
 }
 
-constexpr bool kCheapLookup = false;
+constexpr bool kCheapLookup = false, kCheapHalves = false;
 #if defined(__ARM_FEATURE_DOTPROD)
 JQ_INLINE F32 lookup(const float* table, U32 index) {
   U32 bytes = (index & 15) * 0x04040404u + 0x03020100u;
