@@ -3,7 +3,6 @@
 python benchmarks/activations_speed.py
 """
 
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,33 +11,31 @@ import jax.numpy as jnp
 import numpy as np
 
 import jquant
+from jquant.bench import timing
 from jquant.formats.activations import Activations
 from jquant.models.network.attention import Mask, attend
 from jquant.models.network.cache import Rounded, extend
 from jquant.models.network.layers import Settings
 
 RANDOM = np.random.default_rng(0)
-LAYERS = 8
+SIDE, ROWS, LAYERS, SLOTS = 2048, (1, 64, 512), 8, (512, 4096)
+ROUNDS, SECONDS_A_TURN = 9, 0.02
 
 
 def normal(*shape: int) -> jax.Array:
     return jnp.asarray(RANDOM.standard_normal(shape, np.float32))
 
 
-def compare(title: str, runs: dict[str, Callable[[], Any]], turns: int) -> None:
-    """Takes the runs in turn. The first is the baseline."""
-
-    def seconds(run: Callable[[], Any]) -> float:
-        start = time.perf_counter()
-        jax.block_until_ready(run())
-        return time.perf_counter() - start
-
-    times = np.median([list(map(seconds, runs.values())) for _ in range(turns + 1)][1:], axis=0)
-    ratios = [f"{name} {times[0] / each:.2f}x" for name, each in zip(runs, times, strict=True)]
-    print(f"{title}: {times[0] * 1e3:.2f} ms;", ", ".join(ratios), flush=True)
+def compare(title: str, runs: dict[str, Callable[[], Any]]) -> None:
+    """The first is the baseline."""
+    contenders = {name: timing.repeated(run, SECONDS_A_TURN) for name, run in runs.items()}
+    rates = timing.race(contenders, ROUNDS)
+    base = next(iter(rates.values()))
+    ratios = [f"{name} {rate / base:.2f}x" for name, rate in rates.items()]
+    print(f"{title}: {1e3 / base:.2f} ms;", ", ".join(ratios), flush=True)
 
 
-def products(side: int = 2048) -> None:
+def products(side: int) -> None:
     w, product = normal(side, side), jax.jit(lambda x, w: x @ w)
     weights: dict[str, Any] = {"float32": w}
     for name, activations in {
@@ -53,9 +50,11 @@ def products(side: int = 2048) -> None:
             "activations": activations,
         }
         weights[name] = jquant.quantize_tree({"kernel": w}, {"rules": [rule]})["kernel"]
-    for x in normal(1, side), normal(64, side), normal(512, side):
-        runs = {name: lambda x=x, w=w: product(x, w) for name, w in weights.items()}
-        compare(f"{len(x)} x {side} x {side}", runs, 20)
+    for x in (normal(rows, side) for rows in ROWS):
+        runs = {
+            name: lambda x=x, w=w: product(x, w).block_until_ready() for name, w in weights.items()
+        }
+        compare(f"{len(x)} x {side} x {side}", runs)
 
 
 def attention(slots: int, heads: int, kv_heads: int, depth: int) -> None:
@@ -80,13 +79,13 @@ def attention(slots: int, heads: int, kv_heads: int, depth: int) -> None:
     def runner(dtype: Any, format: str | None = None) -> Callable[[], Any]:
         blank: Any = jnp.zeros(old.shape, dtype)
         blank = Rounded(Activations(format), blank, old[..., :1]) if format else blank
-        held = extend(blank, old, jnp.int32(0))
+        held = extend(blank, old, jnp.arange(slots)[None])
         layers = jax.tree.map(jnp.copy, [(held, held)] * LAYERS)
         compiled = jax.jit(step, donate_argnums=0)
 
         def run() -> jax.Array:
             mixed, layers[:] = compiled(layers)
-            return mixed
+            return mixed.block_until_ready()
 
         return run
 
@@ -97,10 +96,15 @@ def attention(slots: int, heads: int, kv_heads: int, depth: int) -> None:
         "int8": runner(jnp.int8, "int8"),
         "fp8": runner(jnp.uint8, "fp8"),
     }
-    compare(f"{slots} slots, {heads} heads on {kv_heads} of {depth}", runs, 60)
+    compare(f"{slots} slots, {heads} heads on {kv_heads} of {depth}", runs)
+
+
+def main() -> None:
+    print(timing.machine())
+    products(SIDE)
+    for slots in SLOTS:
+        attention(slots, 9, 3, 64)
 
 
 if __name__ == "__main__":
-    products()
-    attention(512, 9, 3, 64)
-    attention(4096, 9, 3, 64)
+    main()

@@ -88,15 +88,7 @@ def contender(fn: Callable[..., jax.Array], params: Any) -> timing.Contender:
     leaves, structure = jax.tree.flatten(params)
     flat = jax.jit(lambda leaves, ids: fn(structure.unflatten(leaves), ids))
     compiled = flat.lower(leaves, TOKEN).compile()
-
-    def run() -> float:
-        calls, end = 0, time.perf_counter() + SECONDS_A_TURN
-        while time.perf_counter() < end:
-            compiled(leaves, TOKEN).block_until_ready()
-            calls += 1
-        return calls
-
-    return run
+    return timing.repeated(lambda: compiled(leaves, TOKEN).block_until_ready(), SECONDS_A_TURN)
 
 
 def with_qwix(options: dict[str, str], module: Any, *args: Any, **kwargs: Any) -> Any:

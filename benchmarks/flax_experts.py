@@ -23,12 +23,7 @@ EXPERTS, INPUTS, OUTPUTS = 64, 512, 1024
 
 def contender(function: Callable[..., jax.Array], *args: object) -> timing.Contender:
     compiled = jax.jit(function)
-
-    def run() -> float:
-        compiled(*args).block_until_ready()
-        return 1
-
-    return run
+    return timing.repeated(lambda: compiled(*args).block_until_ready())
 
 
 def grouped(

@@ -15,6 +15,7 @@ from peers import LlamaCpp, Transformers
 
 import jquant
 from jquant.bench import generation, timing
+from jquant.models.language_model import LanguageModel
 from jquant.params.report import rows
 
 # (prefill or decode, sequences, tokens of context)
@@ -31,6 +32,13 @@ WORK = {
 }
 
 
+def step_bytes(lm: LanguageModel, batch: int, context: int, rounds: int) -> float:
+    """What a step of the middle round reads: the weights, and the 16-bit keys and values."""
+    model, length = lm._model, context + (1 + rounds / 2) * generation.STEPS
+    cache = 4 * batch * length * model.layers * model.kv_heads * model.depth
+    return sum(row.bytes for row in rows(lm)) + cache
+
+
 def measure(name: str, scheme: str, args: argparse.Namespace) -> None:
     ours = {"jquant": jquant.load_model(models.packed(name, scheme))}
     ours |= {other: jquant.load_model(models.packed(name, other)) for other in args.beside}
@@ -39,7 +47,8 @@ def measure(name: str, scheme: str, args: argparse.Namespace) -> None:
     floats = {f"transformers {d}": Transformers(models.HUB_NAMES[name], d) for d in dtypes}
     for work in args.work:
         phase, *shape = WORK[work]
-        rounds = args.rounds if phase == "decode" else max(args.rounds // 3, 1)
+        is_long = phase == "prefill" and shape[1] > 64
+        rounds = max(args.rounds // 3, 1) if is_long else args.rounds
         sizes = (*shape, rounds) if phase == "decode" else shape
         contenders = {key: getattr(generation, phase)(lm, *sizes) for key, lm in ours.items()}
         contenders |= {f"flash {on}": getattr(llama, phase)(*sizes, on) for on in (True, False)}
@@ -48,9 +57,7 @@ def measure(name: str, scheme: str, args: argparse.Namespace) -> None:
         rates["llama.cpp"] = max(rates.pop("flash True"), rates.pop("flash False"))
         bytes_a_second = rates.pop("read")
         if phase == "decode" and ours["jquant"]._model.experts is None:
-            rates["roofline"] = (
-                shape[0] * bytes_a_second / sum(r.bytes for r in rows(ours["jquant"]))
-            )
+            rates["roofline"] = shape[0] * bytes_a_second / step_bytes(ours["jquant"], *sizes)
         result = {"model": name, "scheme": scheme, "work": work, "machine": timing.machine()}
         print(json.dumps(result | {key: round(rate, 1) for key, rate in rates.items()}), flush=True)
 
@@ -63,7 +70,10 @@ def main() -> None:
     parser.add_argument("--schemes", nargs="+", choices=["int4", "int8"], default=["int4", "int8"])
     parser.add_argument("--beside", nargs="+", default=[], help="more schemes, for jquant alone")
     parser.add_argument(
-        "--work", nargs="+", choices=WORK, default=["decode", "decode-8", "decode-2048", "prefill"]
+        "--work",
+        nargs="+",
+        choices=WORK,
+        default=["decode", "decode-8", "decode-2048", "prefill", "prefill-short"],
     )
     parser.add_argument("--transformers", action="store_true")
     parser.add_argument("--rounds", type=int, default=9)

@@ -11,7 +11,6 @@ import argparse
 import json
 import re
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -22,7 +21,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 import jquant
-from jquant.bench.timing import machine
+from jquant.bench.timing import machine, race, repeated
 
 SIDE, GROUP = 4096, 128
 RANDOM = np.random.default_rng(0)
@@ -88,7 +87,7 @@ def extra_memory(path: Path) -> float:
 
 
 def seconds(path: Path) -> dict[str, float]:
-    """The best of three rounds. llama.cpp's Python package decodes a GGUF file to float32."""
+    """llama.cpp's Python package decodes a GGUF file to float32."""
     contenders = {
         "jquant": lambda: jax.block_until_ready(jquant.load(path)),
         "read": path.read_bytes,
@@ -96,12 +95,8 @@ def seconds(path: Path) -> dict[str, float]:
     if path.suffix == ".gguf":
         tensors = gguf.GGUFReader(path).tensors
         contenders["gguf"] = lambda: [gguf.dequantize(t.data, t.tensor_type).size for t in tensors]
-    best = dict.fromkeys(contenders, np.inf)
-    for name, run in [*contenders.items()] * 3:
-        start = time.perf_counter()
-        run()
-        best[name] = min(best[name], time.perf_counter() - start)
-    return best
+    rates = race({name: repeated(run) for name, run in contenders.items()}, 3)
+    return {name: 1 / rate for name, rate in rates.items()}
 
 
 def main() -> None:

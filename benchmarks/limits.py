@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-import time
 import tracemalloc
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import gguf
 import numpy as np
 
 from jquant import QuantConfig, Scheme
+from jquant.bench import timing
 from jquant.checkpoint.reader import Checkpoint
 from jquant.checkpoint.verify import verify
 from jquant.checkpoint.writer import write_checkpoint
@@ -69,22 +69,24 @@ def expressions(folder, count):
 
 def measure(prepare, count):
     with tempfile.TemporaryDirectory() as folder:
-        work, seconds = prepare(Path(folder), count), []
-        for _ in range(3):
-            start = time.process_time()
-            work()
-            seconds.append(time.process_time() - start)
+        work = prepare(Path(folder), count)
+        seconds = 1 / timing.race({"work": timing.repeated(work)}, 3)["work"]
         tracemalloc.start()
         work()
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    return {"count": count, "seconds": round(min(seconds), 4), "megabytes": round(peak / 1e6, 2)}
+    return {"count": count, "seconds": round(seconds, 4), "megabytes": round(peak / 1e6, 2)}
 
 
 USUAL = {opening: 500, verifying: 500, vocabulary: 32_000, named_rules: 500, globs: 50}
 USUAL[expressions] = 50
 
-if __name__ == "__main__":
+
+def main():
     for prepare, usual in USUAL.items():
         for count in usual, 10 * usual:
             print(json.dumps({"input": prepare.__name__, **measure(prepare, count)}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

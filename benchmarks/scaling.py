@@ -7,7 +7,6 @@ The counts take turns within one run. Each result is a line of JSON, in tokens a
 
 import argparse
 import json
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -26,11 +25,6 @@ def on_threads(count: int, contender: timing.Contender) -> timing.Contender:
     return run
 
 
-def reader(count: int, data: np.ndarray) -> timing.Contender:
-    threads, shares = ThreadPoolExecutor(count), np.array_split(data, count)
-    return lambda: len(list(threads.map(np.max, shares))) * shares[0].nbytes
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     most = system.thread_count()
@@ -41,13 +35,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     lm = random_models.language_model(random_models.LLAMA_1B, options.scheme, np.float32)
-    data, contenders = np.ones(4 * timing.ROTATION_BYTES, np.uint8), {}
+    contenders = {}
     for count in options.threads:
         contenders[f"{count} decode"] = on_threads(
             count, generation.decode(lm, 1, 64, options.rounds)
         )
         contenders[f"{count} prefill"] = on_threads(count, generation.prefill(lm, 1, 128))
-        contenders[f"{count} read"] = reader(count, data)
+        contenders[f"{count} read"] = timing.memory_reader(count)
     rates, size = timing.race(contenders, options.rounds), sum(row.bytes for row in rows(lm))
     for count in options.threads:
         found = {work: rates[f"{count} {work}"] for work in ("decode", "prefill")}

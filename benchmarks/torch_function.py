@@ -10,8 +10,6 @@ import argparse
 import copy
 import json
 import sys
-import time
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -38,20 +36,10 @@ MODELS = {
 }
 
 
-def contender(call: Callable[[], Any]) -> timing.Contender:
-    def run() -> float:
-        calls, end = 0, time.perf_counter() + SECONDS_A_TURN
-        while time.perf_counter() < end:
-            call()
-            calls += 1
-        return calls
-
-    return run
-
-
 def in_torch(model: Any, inputs: dict[str, torch.Tensor]) -> timing.Contender:
     given = {k: x.to(model.dtype) if x.is_floating_point() else x for k, x in inputs.items()}
-    return contender(torch.inference_mode()(lambda: model(**given, use_cache=False)))
+    call = torch.inference_mode()(lambda: model(**given, use_cache=False))
+    return timing.repeated(call, SECONDS_A_TURN)
 
 
 def in_jax(name: str, precision: str, inputs: dict[str, torch.Tensor]) -> timing.Contender:
@@ -59,7 +47,9 @@ def in_jax(name: str, precision: str, inputs: dict[str, torch.Tensor]) -> timing
     fn, params = torch_bridge.to_function(model, **inputs)
     arrays = {key: jax.numpy.asarray(x.numpy()) for key, x in inputs.items()}
     compiled = jax.jit(fn).lower(params, **arrays).compile()
-    return contender(lambda: jax.block_until_ready(compiled(params, **arrays)))
+    return timing.repeated(
+        lambda: jax.block_until_ready(compiled(params, **arrays)), SECONDS_A_TURN
+    )
 
 
 def with_torchao(model: Any) -> Any:

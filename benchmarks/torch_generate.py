@@ -6,21 +6,20 @@ The peer is the faster of float32 and bfloat16. All run in turns, without `torch
 """
 
 import argparse
-import statistics
-import time
 
 import torch
 import transformers
 
 import torch_bridge
+from jquant.bench import timing
 from jquant.utils import system
 
+TOKENS = 24
 
-def speed(model: transformers.PreTrainedModel, tokens: int = 24) -> float:
-    start = time.perf_counter()
-    ids = torch.tensor([[1, 504, 3575]])
-    model.generate(ids, max_new_tokens=tokens, min_new_tokens=tokens, do_sample=False)
-    return tokens / (time.perf_counter() - start)
+
+def contender(model: transformers.PreTrainedModel) -> timing.Contender:
+    ids, options = torch.tensor([[1, 50, 35]]), dict(min_new_tokens=TOKENS, do_sample=False)
+    return lambda: model.generate(ids, max_new_tokens=TOKENS, **options).numel() - ids.numel()
 
 
 def main() -> None:
@@ -31,8 +30,7 @@ def main() -> None:
     load = transformers.AutoModelForCausalLM.from_pretrained
     models = {dtype: load(args.model, dtype=dtype) for dtype in ("float32", "bfloat16")}
     models[args.quant] = torch_bridge.load_model(args.model, args.quant)
-    turns = [{name: speed(model) for name, model in models.items()} for _ in range(6)][1:]
-    speeds = {name: statistics.median(turn[name] for turn in turns) for name in models}
+    speeds = timing.race({name: contender(model) for name, model in models.items()}, 5)
     peer = max(speeds["float32"], speeds["bfloat16"])
     print(f"threads: torch {torch.get_num_threads()}, jquant {system.thread_count()}")
     for name, value in speeds.items():

@@ -8,17 +8,17 @@ The peer is the bare op, in the float type that suits it best. "Cached" repeats 
 
 import argparse
 import copy
-import statistics
-import time
+import itertools
 from collections.abc import Callable
 
 import torch
 from torch import nn
 
 import torch_bridge
-from jquant.cpu import library
+from jquant.bench import timing
 from jquant.utils import system
 
+SECONDS_A_TURN = 0.03
 Step = Callable[[], object]
 
 
@@ -43,17 +43,15 @@ def reading(nbytes: int, copies: int) -> list[Step]:
     return [torch.ones(nbytes // 4).sum for _ in range(copies)]
 
 
-def medians(rivals: dict[str, list[Step]], turns: int = 11, calls: int = 32) -> dict[str, float]:
-    times: dict[str, list[float]] = {name: [] for name in rivals}
-    for _ in range(turns):
-        for name, steps in rivals.items():
-            time.sleep(0.03)  # Lets the last rival's threads stop spinning.
-            steps[-1]()
-            start = time.perf_counter()
-            for call in range(calls):
-                steps[call % len(steps)]()
-            times[name].append((time.perf_counter() - start) / calls)
-    return {name: statistics.median(each) for name, each in times.items()}
+def medians(rivals: dict[str, list[Step]], rounds: int = 11) -> dict[str, float]:
+    """Seconds a step."""
+
+    def contender(steps: list[Step]) -> timing.Contender:
+        turns = itertools.cycle(steps)
+        return timing.repeated(lambda: next(turns)(), SECONDS_A_TURN)
+
+    rates = timing.race({name: contender(steps) for name, steps in rivals.items()}, rounds)
+    return {name: 1 / rate for name, rate in rates.items()}
 
 
 @torch.inference_mode()
@@ -63,13 +61,13 @@ def main() -> None:
     parser.add_argument("--size", type=int, default=4096)
     args = parser.parse_args()
     torch.set_num_threads(system.thread_count())
-    print(f"{library.instruction_set()}, {system.thread_count()} threads")
+    print(timing.machine())
     x = torch.randn(args.rows, args.size)
     for group in 32, 128:
         layer = nn.Linear(args.size, args.size, bias=False)
         torch_bridge.quantize_model(layer, f"int4-g{group}")
         inputs = {str(t): x.to(t) for t in (torch.bfloat16, torch.float16, torch.float32)}
-        trial = medians({name: theirs(each, group, 1) for name, each in inputs.items()}, 3, 3)
+        trial = medians({name: theirs(each, group, 1) for name, each in inputs.items()}, 3)
         best = min(trial, key=trial.__getitem__)
         for label, copies in ("cached", 1), ("streamed", 16):
             rivals = {name: ours(layer, x, copies, name) for name in ("exact", "fast")}

@@ -106,7 +106,7 @@ def test_the_whole_public_api_needs_no_torch():
 
 
 def test_what_the_benchmarks_import_exists():
-    """CI runs few of them, so a rename would otherwise go unseen."""
+    """Even in the parts that need a card or a peer, which CI does not run."""
     trees = [ast.parse(file.read_text()) for file in modules_in("benchmarks").values()]
     names = {name for tree in trees for name in imports_of(tree) if within(name, ["jquant"])}
     assert names

@@ -1,5 +1,6 @@
 """Fair timing on a noisy machine."""
 
+import functools
 import platform
 import re
 import statistics
@@ -18,6 +19,8 @@ Contender = Callable[[], float]
 
 # Weights are rotated through this many bytes, so that they do not sit in a cache.
 ROTATION_BYTES = 256 * 2**20
+# Between turns, since the last contender's threads may still be spinning.
+REST_SECONDS = 0.03
 
 
 def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, float]:
@@ -25,23 +28,41 @@ def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, float]:
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(1 + rounds):
         for name, contender in contenders.items():
-            time.sleep(0.03)  # The last one's threads may still be spinning.
+            time.sleep(REST_SECONDS)
             start = time.perf_counter()
             units = contender()
             rates[name].append(units / (time.perf_counter() - start))
     return {name: statistics.median(values[1:]) for name, values in rates.items()}
 
 
-def memory_reader() -> Contender:
-    """Reads memory as fast as the kernels' number of threads can: the roofline."""
-    threads = ThreadPoolExecutor(system.thread_count())
-    shares = np.array_split(np.ones(2 * ROTATION_BYTES, np.uint8), system.thread_count())
+def repeated(call: Callable[[], object], seconds: float = 0) -> Contender:
+    """Counts calls: one, and more until the time is up. A call must wait for its result."""
+
+    def run() -> float:
+        calls, end = 0, time.perf_counter() + seconds
+        while not calls or time.perf_counter() < end:
+            call()
+            calls += 1
+        return calls
+
+    return run
+
+
+def memory_reader(count: int | None = None) -> Contender:
+    """Reads memory as fast as so many threads can, by default the kernels': the roofline."""
+    threads = ThreadPoolExecutor(count := count or system.thread_count())
+    shares = np.array_split(_ones(2 * ROTATION_BYTES), count)
 
     def read() -> float:
         list(threads.map(np.max, shares))
         return 2 * ROTATION_BYTES
 
     return read
+
+
+@functools.cache
+def _ones(size: int) -> np.ndarray:
+    return np.ones(size, np.uint8)
 
 
 def machine() -> str:
