@@ -16,9 +16,11 @@ demo: $(VENV)/installed
 	$(BIN)/jquant generate $(DEMO) --prompt "$(PROMPT)"
 
 # The tests' time goes into compiling tiny programs, so XLA is told not to optimize its CPU code,
-# and to use its older emitters, which take half as long. The demo and test-install use its defaults.
+# and to use the older emitters of jaxlib 0.10, which take half as long. The demo and test-install
+# use its defaults.
 QUICK_XLA = XLA_FLAGS="--xla_backend_optimization_level=0 $(OLD_EMITTERS)"
-OLD_EMITTERS = --xla_cpu_use_fusion_emitters=false
+OLD_EMITTERS = $$(ls $(VENV)/lib/*/site-packages | grep -q ^jaxlib-0.10 \
+	&& echo --xla_cpu_use_fusion_emitters=false)
 
 test: $(VENV)/group-test
 	OMP_NUM_THREADS=1 $(QUICK_XLA) $(BIN)/pytest -q -n auto --dist loadfile $(ARGS)
@@ -63,7 +65,7 @@ lock:
 
 # Not in CI, as any release can break it. What a user's install gets today must import. Then the
 # tests run on the newest jax and flax, even past pyproject.toml's bound, to show if it can move.
-LATEST = VENV=.venv-latest PYTHON=$(PYTHON_312) PINS= OLD_EMITTERS=
+LATEST = VENV=.venv-latest PYTHON=$(PYTHON_312) PINS=
 
 test-latest:
 	rm -rf .venv-latest

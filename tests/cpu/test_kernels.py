@@ -156,6 +156,30 @@ def test_results_do_not_depend_on_threads(precision):
         np.testing.assert_array_equal(got, want)
 
 
+@pytest.mark.parametrize(("rows", "threads"), [(1, 2), (1, 16), (3, 64), (289, 9)])
+def test_steps_that_repeat_are_shared_out_anew_with_the_same_result(rows, threads):
+    """Workers fetch ahead between the calls, and then take more of the outputs."""
+    weights = [random_weight(name, 192, n)[0] for name, n in [("int8", 576), ("fp8", 200)]]
+    product = jax.jit(lambda x, w: matmul_each(x, w, implementation="cpu", precision="fast"))
+    x, layers = normal(rows, 192), [weights, weights[::-1]]
+    try:
+        library.core().jq_use_threads(1)
+        alone = [np.hstack(product(x, layer)) for layer in layers]
+        library.core().jq_use_threads(threads)
+        shared = [np.hstack(product(x, layer)) for layer in layers * 4]
+    finally:
+        library.core().jq_use_threads(system.thread_count())
+    np.testing.assert_array_equal(shared, alone * 4)
+
+
+@pytest.mark.parametrize("name", ["fp6", "fp8", "fp12"])
+def test_a_huge_input_stays_finite_at_one_row(name, each_instruction_set):
+    (q, w), x = random_weight(name, 64, 32), np.zeros((1, 64), np.float32)
+    x[0, 5] = 4e35
+    for isa in each_instruction_set():
+        np.testing.assert_allclose(jquant.matmul(x, q)[0], 4e35 * w[5], rtol=1e-6, err_msg=isa)
+
+
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("sizes", [[1, 1, 0, 1], [1, 200, 3, 65]])
 def test_groups_are_shared_out_among_any_number_of_threads(sizes, precision):

@@ -43,7 +43,7 @@ JQ_INLINE F32 steps_of(const float* peaks, int64_t first, int64_t length) {
   return tail * kPerPeak;
 }
 
-// How many sums each head keeps in registers. It takes eight in all to keep the units busy.
+// How many sums each head keeps in registers. Eight in all keep the units busy.
 constexpr int sums_per_head(int heads) { return 4 * heads <= kRegisters * 3 / 4 ? 4 : 2; }
 
 JQ_INLINE void fetch_rows(const char* rows, int64_t row_bytes, int64_t first, int count) {

@@ -37,7 +37,7 @@ struct ByFloat16 {
   ByFloat16(const Format& format, const float* x) : format(format) {
     for (int i = 0; i < kBlock; ++i) {
       const int input = input_of(Format::kPlane, i / 4, i % 2 * 2 + i / 2 % 2);
-      pairs[i / 2][i % 2] = x[input] * format.half_gain();
+      pairs[i / 2][i % 2] = x[input];
     }
   }
 
@@ -56,7 +56,7 @@ struct ByFloat16 {
         }
       }
       JQ_UNROLL
-      for (int v = 0; v < kVectors; ++v) dots[v][half] = sum_each(sums[v]);
+      for (int v = 0; v < kVectors; ++v) dots[v][half] = sum_each(sums[v]) * format.half_gain();
     }
   }
 

@@ -9,7 +9,7 @@ constexpr int kBlock = 32;  // Inputs packed together.
 constexpr int kPanel = 16;  // Outputs packed together.
 constexpr int kHalf = kBlock / 2;
 
-// A tile's sums stay in the L1 cache. Its width is a multiple of kTileStep.
+// A tile's sums stay in the L1 cache. Its buffers are padded to a multiple of kTileStep.
 constexpr int kTileStep = 64;
 constexpr int kShareStep = 32;  // Threads share out outputs in these steps.
 constexpr int kTileSums = 4096;

@@ -229,8 +229,11 @@ class Job {
 };
 
 // With enough rows, each thread rounds and multiplies its own. Otherwise they share the outputs.
-int64_t rows_at_once(int64_t rows, const jq_spec& spec, bool fast) {
-  if (!takes_rounded(spec, fast) || rows < thread_count() * kRoundedRows / 2) return rows;
+int64_t rows_at_once(int64_t rows, const jq_product* products, int64_t count, bool fast) {
+  const auto is_rounded = [&](const jq_product& each) { return takes_rounded(*each.spec, fast); };
+  if (rows < thread_count() * kRoundedRows / 2) return rows;
+  // The exact kernel would sum a last band of one row in another order.
+  if (!std::all_of(products, products + count, is_rounded)) return rows;
   return round_up(ceil_div(rows, round_up(ceil_div(rows, kRoundedRows), thread_count())), kRowStep);
 }
 
@@ -238,7 +241,7 @@ int64_t rows_at_once(int64_t rows, const jq_spec& spec, bool fast) {
 void multiply_members(const float* x, Range rows, const jq_product* products, int64_t count,
                       Range members, bool fast) {
   const int64_t inputs = products[0].spec->inputs, height = rows.end - rows.begin;
-  for_each_range(height, rows_at_once(height, *products[0].spec, fast), [&](Range band) {
+  for_each_range(height, rows_at_once(height, products, count, fast), [&](Range band) {
     Job job(x + (rows.begin + band.begin) * inputs, band.end - band.begin, inputs, fast);
     for (const jq_product* product = products; product < products + count; ++product) {
       for (int64_t index = members.begin; index < members.end; ++index) {
@@ -340,6 +343,7 @@ void multiply_groups(const float* x, const jq_product& product, const std::vecto
   const int64_t shares = share_count(work, bands.size(), bands.size() * steps);
   // Each task rounds the rows that it needs, so no thread waits for another until the end.
   const auto run = [&](Range share) {
+    will_read({product.codes.data, {}, 0});  // Which members it reads cannot be foreseen.
     for (const Band& band : bands) {
       const Range own = {band.steps_before(cost * share.begin / shares, steps),
                          band.steps_before(cost * share.end / shares, steps)};

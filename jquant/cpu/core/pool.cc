@@ -89,7 +89,7 @@ class Pool {
   bool try_run(int64_t count, Task task, const void* context) {
     std::unique_lock<std::mutex> owner(owner_, std::try_to_lock);
     if (!owner) return false;
-    const int used = smaller(hire(), count);
+    const int used = hire(smaller(count, wanted_threads));
     post(used, count, task, context);
     own_seat = seats_;
     for (int rank = 0; rank < used; ++rank) seats_[rank].work();
@@ -107,16 +107,17 @@ class Pool {
   }
 
  private:
-  int hire() {
+  // Returns how many of so many threads there are.
+  int hire(int count) {
     try {
-      for (; threads_ < wanted_threads; ++threads_) {
+      for (; threads_ < count; ++threads_) {
         seats_[threads_].forecast = std::make_unique<Forecast>();
         if (threads_) std::thread([this, rank = threads_] { serve(rank); }).detach();
       }
     } catch (const std::system_error&) {
       wanted_threads = threads_;  // The process may start no more.
     }
-    return smaller(threads_, wanted_threads);
+    return smaller(threads_, count);
   }
 
   void post(int used, int64_t count, Task task, const void* context) {
