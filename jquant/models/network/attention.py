@@ -31,11 +31,16 @@ class Mask(NamedTuple):
         allowed: [batch, tokens, slots]; whether a token attends to a slot.
         slots: [batch, tokens]; where each token goes in the cache. Padding goes past its end.
         real: [batch, tokens]; whether a token is not padding. None if there is no cache.
+        wanted: As `real`, but only the tokens of which more is needed than keys and values.
     """
 
     allowed: jax.Array
     slots: jax.Array
     real: jax.Array | None = None
+    wanted: jax.Array | None = None
+
+    def only(self, wanted: jax.Array) -> "Mask":
+        return self._replace(allowed=self.allowed & wanted[..., None], wanted=wanted)
 
 
 class Scoring(NamedTuple):

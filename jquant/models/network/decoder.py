@@ -37,7 +37,8 @@ class Decoder(Part):
     ) -> tuple[jax.Array, Cache | None]:
         """One of `OUTPUTS` for ids [batch, tokens], of which `real` marks all but the padding.
 
-        If these are only a part of the prompts, `lengths` [batch] has the whole ones'.
+        If these are only a part of the prompts, `lengths` [batch] has the whole ones'. Only the
+        part that ends a prompt then has a `"last"` that means anything.
         """
         model, ids = self.model, jnp.where(real, ids, 0)
         place = _alone(real) if cache is None else _after(cache, real)
@@ -45,10 +46,11 @@ class Decoder(Part):
         body = Body(model, self.settings, name=self.family.body)
         caches = self.no_cache() if cache is None else cache.layers
         lengths = place.positions.max(1) + 1 if lengths is None else lengths
-        x, table, layers = body(
-            ids, place.positions, lengths, [masks[window] for window in model.windows], caches
-        )
-        x = self.without_padding(x, place.real)
+        each = [masks[window] for window in model.windows]
+        if output == "last" and cache is not None:
+            each[-1] = each[-1].only(real & (place.positions + 1 == lengths[:, None]))
+        x, table, layers = body(ids, place.positions, lengths, each, caches)
+        x = self.without_padding(x, each[-1].wanted)
         if output == "last":
             x = jnp.take_along_axis(x, (ends_of(real) - 1)[:, None, None], 1, mode="clip")
         # Nothing can raise under `jit`, and an overfull row or context must not go unnoticed.
@@ -95,7 +97,7 @@ class _Placement(NamedTuple):
         if self.real is None:
             return Mask(allowed, self.slots)
         slots = jnp.where(self.real, self.slots, self.held.shape[1])
-        return Mask(allowed & self.real[..., None], slots, self.real)
+        return Mask(allowed, slots, self.real).only(self.real)
 
 
 def _alone(real: jax.Array) -> _Placement:

@@ -29,7 +29,7 @@ _FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 class Mlp(Part):
     @nn.compact
     def __call__(self, x: jax.Array, real: jax.Array | None) -> jax.Array:
-        """x is [batch, tokens, width]. `real` is as in `Mask`."""
+        """x is [batch, tokens, width]. `real` is as `wanted` in `Mask`."""
         if self.model.experts and self.params_of("ffn_gate_inp"):
             rows = x.reshape(-1, x.shape[-1])
             return self._mixture(self.model.experts, rows, real).reshape(x.shape)

@@ -31,7 +31,7 @@ class Attention(Part):
         if rotation is not None:
             q, k = rotate(q, rotation), rotate(k, rotation)
         mixed, cache = attend(q * scale, k, v, mask, cache, self.settings, self._scoring())
-        return self.project_back(self.without_padding(mixed, mask.real), "attn_output"), cache
+        return self.project_back(self.without_padding(mixed, mask.wanted), "attn_output"), cache
 
     def _heads(self, x: jax.Array) -> list[jax.Array]:
         """Queries, keys and values, each [batch, tokens, its heads, depth]."""
@@ -78,7 +78,7 @@ class Block(Part):
         x, normed = self.add_and_normalize(
             "ffn_norm", x, self._ended("post_attention_norm", branch)
         )
-        return self._ended("post_ffw_norm", mlp(normed, mask.real)), x, cache
+        return self._ended("post_ffw_norm", mlp(normed, mask.wanted)), x, cache
 
     def _ended(self, norm: str, branch: jax.Array) -> jax.Array:
         return scaled(self.normalize(norm, branch), self.model.residual_scale)
