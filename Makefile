@@ -16,14 +16,15 @@ demo: $(VENV)/installed
 	$(BIN)/jquant generate $(DEMO) --prompt "$(PROMPT)"
 
 # The tests' time goes into compiling tiny programs, so XLA is told not to optimize its CPU code,
-# and to use the older emitters of jaxlib 0.10, which take half as long. The demo and test-install
-# use its defaults.
+# and to use the older emitters of jaxlib 0.10, which take half as long. The demo, test-install
+# and the test of XLA's last bits use its defaults.
 QUICK_XLA = XLA_FLAGS="--xla_backend_optimization_level=0 $(OLD_EMITTERS)"
 OLD_EMITTERS = $$(ls $(VENV)/lib/*/site-packages | grep -q ^jaxlib-0.10 \
 	&& echo --xla_cpu_use_fusion_emitters=false)
 
 test: $(VENV)/group-test
 	OMP_NUM_THREADS=1 $(QUICK_XLA) $(BIN)/pytest -q -n auto --dist loadfile $(ARGS)
+	$(BIN)/pytest -q tests/models/network/test_rows.py -k same_bits
 
 # mypy needs torch. One pip at a time, even under -j.
 lint: $(VENV)/group-test
