@@ -305,7 +305,8 @@ bool fuzz_attention(int seed) {
   jq_attention a = {};
   a.batch = f.size(2), a.tokens = f.size(seed % 16 ? 3 : 70), a.kv_heads = f.size(2);
   a.heads = a.kv_heads * f.size(5), a.length = f.size(seed % 4 ? 20 : 300);
-  a.depth = 16 * f.size(3), a.dtype = f.random() % JQ_DTYPES;
+  constexpr int64_t kDtypes[] = {JQ_F32, JQ_BF16, JQ_F16, JQ_E4M3, JQ_I8};
+  a.depth = 16 * f.size(3), a.dtype = kDtypes[f.random() % std::size(kDtypes)];
   f.mutate({&a.batch, &a.tokens, &a.heads, &a.kv_heads, &a.length, &a.depth, &a.dtype});
   const double tokens = double(a.batch) * a.tokens, width = width_of(a.dtype);
   const double slots = double(a.batch) * a.kv_heads * a.length;
