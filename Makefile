@@ -80,7 +80,8 @@ test-core: test-sanitizers test-arm
 test-sanitizers: core-address core-thread
 test-arm: core-arm
 
-CORE_address = -DCMAKE_CXX_FLAGS="-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+CORE_address = -DCMAKE_CXX_FLAGS="-O1 -fsanitize=address,undefined -fno-sanitize-recover=all" \
+	-DJQUANT_ISAS="portable;avx2;avx512"
 CORE_thread = -DCMAKE_CXX_FLAGS="-O1 -fsanitize=thread" -DJQUANT_ISAS=portable
 CORE_arm = -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_FLAGS=-O2 \
 	-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++

@@ -1,3 +1,6 @@
+import itertools
+import os
+
 import jax
 import pytest
 
@@ -11,11 +14,19 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "on_jax(which): slow, so left to the oldest or the newest")
 
 
+def pytest_collection_modifyitems(items):
+    """The two releases of jax take turns at a kernel test's cases, as each takes seconds."""
+    slow = [item for item in items if item.path.stem in ("test_compiled", "test_interpreted")]
+    cases = [i for i in slow if hasattr(i, "callspec") and not i.get_closest_marker("on_jax")]
+    for item, which in zip(cases, itertools.cycle(["oldest", "newest"])):
+        item.add_marker(pytest.mark.on_jax(which))
+
+
 def pytest_runtest_setup(item):
     marks = {mark.name for mark in item.iter_markers()}
     if marks & {"kernels", "compiler"} and support.unavailable():
         pytest.skip(f"jax {jax.__version__} has no GPU kernels; run `make test-gpu`")
-    which = item.get_closest_marker("on_jax")
+    which = not os.getenv("JQUANT_EVERY_CASE") and item.get_closest_marker("on_jax")
     if which and (which.args == ("oldest",)) != (jax.__version_info__ < (0, 12)):
         pytest.skip(f"`make test-gpu` runs this on the {which.args[0]} jax")
     if "compiler" in marks:
