@@ -15,16 +15,18 @@ demo: $(VENV)/installed
 	@test -d $(DEMO) || $(BIN)/jquant quantize $(MODEL) $(DEMO) --quant int4
 	$(BIN)/jquant generate $(DEMO) --prompt "$(PROMPT)"
 
-# The tests' time goes into compiling tiny programs, so XLA is told not to optimize its CPU code,
-# and to use the older emitters of jaxlib 0.10, which take half as long. The demo, test-install
-# and the test of XLA's last bits use its defaults.
+# Most tests' time goes into compiling tiny programs, so XLA is told not to optimize its CPU code,
+# and to use the older emitters of jaxlib 0.10, which take half as long.
 QUICK_XLA = XLA_FLAGS="--xla_backend_optimization_level=0 $(OLD_EMITTERS)"
 OLD_EMITTERS = $$(ls $(VENV)/lib/*/site-packages | grep -q ^jaxlib-0.10 \
 	&& echo --xla_cpu_use_fusion_emitters=false)
+# Real models and the docs are quicker with XLA's defaults, and one test is of their last bits.
+OPTIMIZED = hub or test_docs.py or same_bits_in_any_batch
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto $(ARGS)
 
 test: $(VENV)/group-test
-	OMP_NUM_THREADS=1 $(QUICK_XLA) $(BIN)/pytest -q -n auto --dist loadfile $(ARGS)
-	$(BIN)/pytest -q tests/models/network/test_rows.py -k same_bits
+	$(QUICK_XLA) $(PYTEST) --dist loadfile --no-loadscope-reorder -k "not ($(OPTIMIZED))"
+	$(PYTEST) --dist worksteal -k "$(OPTIMIZED)"
 
 # mypy needs torch. One pip at a time, even under -j.
 lint: $(VENV)/group-test

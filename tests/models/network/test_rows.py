@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 
 import jax
 import jax.numpy as jnp
@@ -87,7 +86,6 @@ def test_a_cache_with_gaps_from_an_earlier_release_goes_on(pair):
         assert relative_error(got, logits(reference, [A[:8]])[:, length:]) < 1e-5
 
 
-@pytest.mark.skipif("XLA_FLAGS" in os.environ, reason="`make test` runs it with XLA's defaults")
 @pytest.mark.parametrize("kind", ["qwen3", "gpt2", "granitemoe"])
 def test_a_rows_logits_are_the_same_bits_in_any_batch_and_any_chunks(kind, tmp_path):
     """Wide enough that XLA would sum the batch's norms in another way."""
