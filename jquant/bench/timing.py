@@ -19,8 +19,6 @@ Contender = Callable[[], float]
 
 # Weights are rotated through this many bytes, so that they do not sit in a cache.
 ROTATION_BYTES = 256 * 2**20
-# Between turns, since the last contender's threads may still be spinning.
-REST_SECONDS = 0.03
 
 
 def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, float]:
@@ -28,7 +26,7 @@ def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, float]:
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(1 + rounds):
         for name, contender in contenders.items():
-            time.sleep(REST_SECONDS)
+            time.sleep(0.03)  # The last one's threads may still be spinning.
             start = time.perf_counter()
             units = contender()
             rates[name].append(units / (time.perf_counter() - start))

@@ -28,19 +28,19 @@ _FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 class Mlp(Part):
     @nn.compact
-    def __call__(self, x: jax.Array, real: jax.Array | None) -> jax.Array:
-        """x is [batch, tokens, width]. `real` is as `wanted` in `Mask`."""
+    def __call__(self, x: jax.Array, wanted: jax.Array | None) -> jax.Array:
+        """x is [batch, tokens, width]. `wanted` is as in `Mask`."""
         if self.model.experts and self.params_of("ffn_gate_inp"):
             rows = x.reshape(-1, x.shape[-1])
-            return self._mixture(self.model.experts, rows, real).reshape(x.shape)
-        x = self.without_padding(x, real)
+            return self._mixture(self.model.experts, rows, wanted).reshape(x.shape)
+        x = self.without_padding(x, wanted)
         if self.family.has("ffn_gate"):
             x = self._gated(*self.project(x, "ffn_gate", "ffn_up"))
         elif self.family.has("ffn_gate_up"):
             x = self._gated(*jnp.split(self.project(x, "ffn_gate_up")[0], 2, -1))
         else:
             x = self._activation(self.project(x, "ffn_up")[0])
-        return self.project_back(self.without_padding(x, real), "ffn_down")
+        return self.project_back(self.without_padding(x, wanted), "ffn_down")
 
     def _activation(self, x: jax.Array) -> jax.Array:
         return _FUNCTIONS[ACTIVATIONS[self.model.activation]](x)
@@ -52,12 +52,12 @@ class Mlp(Part):
         gate = jnp.minimum(gate, limit)
         return gate * jax.nn.sigmoid(alpha * gate) * (up.clip(-limit, limit) + 1)
 
-    def _mixture(self, experts: Experts, x: jax.Array, real: jax.Array | None) -> jax.Array:
+    def _mixture(self, experts: Experts, x: jax.Array, wanted: jax.Array | None) -> jax.Array:
         """Of x [tokens, width]. Each product has a row for each token and each expert it chose."""
-        shares, index = self._route(experts, x, is_cached=real is not None)
+        shares, index = self._route(experts, x, is_cached=wanted is not None)
         split = self.settings.split
         index = index if split is None else split.own_experts(index)
-        index = (index if real is None else jnp.where(real.reshape(-1, 1), index, -1)).ravel()
+        index = (index if wanted is None else jnp.where(wanted.reshape(-1, 1), index, -1)).ravel()
         y = self._product("ffn_gate_up_exps", jnp.repeat(x, experts.chosen, 0), index)
         halves = (y[:, ::2], y[:, 1::2]) if self.family.interleaved else jnp.split(y, 2, -1)
         y = self._product("ffn_down_exps", self._gated(*halves), index)
