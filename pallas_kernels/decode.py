@@ -28,7 +28,7 @@ class Format(NamedTuple):
     """What codes mean.
 
     Attributes:
-        kind: `"int"` for consecutive integers, `"float"`, or `"table"` for 16 arbitrary values.
+        kind: `"int"` for consecutive integers, `"float"`, or `"table"` for up to 16 of any values.
         values: The value of each code. Those that never occur may hold any smaller value.
         mantissa_bits: Of a float.
     """
@@ -59,7 +59,12 @@ def input_order(format: Format) -> np.ndarray:
     """[16, 2]: which of the block's inputs each half of each pair belongs to."""
     inputs = np.arange(BLOCK)
     if format.kind == "table":
-        return inputs.reshape(-1, 2)
+        # [word, byte, nibble of the byte, field of the nibble]
+        return (
+            inputs.reshape(-1, 4, 2, 4 // _planes(format.bits)[0])
+            .transpose(0, 3, 1, 2)
+            .reshape(-1, 2)
+        )
     width = _planes(format.bits)[0]
     # [word, half of the word, byte of the half, field of the byte]
     return inputs.reshape(width, 2, 2, 8 // width).transpose(0, 3, 2, 1).reshape(-1, 2)
@@ -114,13 +119,30 @@ def _table(threads: Threads, words: Words, format: Format) -> Iterator[jax.Array
     entries = (np.array(format.values) / format.unit).astype(threads.dtype).view(np.uint8)
     planes = [entries[byte::2].copy().view(np.uint32).tolist() for byte in (0, 1)]
     tables = [list(map(threads.held, plane)) for plane in planes]
+    for low, high in (_of_16 if format.bits == 4 else _of_8)(threads, words, tables):
+        yield threads.pick_bytes(low, high, 0x5140)
+        yield threads.pick_bytes(low, high, 0x7362)
+
+
+def _of_16(threads: Threads, words: Words, tables: Sequence[Words]) -> Iterator[Words]:
+    """One instruction picks among eight bytes, so the top bit chooses between two such picks."""
     pick = threads.pick_bytes
     for word in words:
         within, which = word & 0x7777_7777, threads.masked_or(word >> 1, 0x4444_4444, 0x3210_3210)
         for entry, half in (within, which), (within >> 16, which >> 16):
-            low, high = (pick(pick(a, b, entry), pick(c, d, entry), half) for a, b, c, d in tables)
-            yield pick(low, high, 0x5140)
-            yield pick(low, high, 0x7362)
+            yield [pick(pick(a, b, entry), pick(c, d, entry), half) for a, b, c, d in tables]
+
+
+def _of_8(threads: Threads, words: Words, tables: Sequence[Words]) -> Iterator[Words]:
+    """For 2 and 3 bits: fields 0 and 2 of each byte become its two nibbles, and then 1 and 3."""
+    for word, field in np.ndindex(2, 2):
+        nibbles = _shifted(words[word], -2 * field) & 0x3333_3333
+        for top in words[2:]:
+            quad = 4 * word + field
+            nibbles = threads.masked_or(_shifted(top, 2 - quad), 0x0404_0404, nibbles)
+            nibbles = threads.masked_or(_shifted(top, 4 - quad), 0x4040_4040, nibbles)
+        for entry in nibbles, nibbles >> 16:
+            yield [threads.pick_bytes(table[0], table[-1], entry) for table in tables]
 
 
 def _field(

@@ -38,6 +38,8 @@ TABLES = {f"int{b}": np.arange(2.0**b) - 2 ** (b - 1) for b in (2, 3, 4, 5, 6, 8
     "fp12": _e4m7(),
     "mxfp4": _all_codes(ml_dtypes.float4_e2m1fn, 4),
     "nvfp4": _all_codes(ml_dtypes.float4_e2m1fn, 4),
+    "lloyd2": np.cumsum([-127.0, 83, 62, 71]),
+    "lloyd3": np.cumsum([-127.0, 50, 32, 27, 25, 26, 30, 40]),
 }
 NATIVE = list(TABLES)
 # A sign, then two bits of exponent that count down from 8, and one of mantissa.

@@ -30,7 +30,9 @@ def arrays_in(file):
     }
 
 
-EXPECTED = arrays_in(GOLDEN / "expected.safetensors")
+EXPECTED = {
+    k: v for file in GOLDEN.glob("expected*.safetensors") for k, v in arrays_in(file).items()
+}
 
 
 def by_the_manual(arrays, name):

@@ -21,6 +21,7 @@ _JQ_SPEC = np.dtype(
         ("bytes", np.uint8, 16),
         ("byte_step", np.float64),
         ("grids", np.int64, (len(GRIDS), 3)),
+        ("hadamard", np.int64),
     ]
 )
 
@@ -36,6 +37,12 @@ def unsupported_reason(spec: Spec, size: tuple[int, int], grids: Iterable[str]) 
     return library.unsupported_reason()
 
 
+def rotates(spec: Spec, parts: Iterable[str]) -> bool:
+    """Whether the core can rotate this weight's inputs, which it does just before the product."""
+    how = spec.activations
+    return how is not None and how.hadamard >= 4 and not how.format and "order" not in parts
+
+
 @functools.lru_cache(maxsize=1024)
 def describe(
     spec: Spec, size: tuple[int, int], grids: tuple[tuple[str, np.dtype], ...]
@@ -44,12 +51,13 @@ def describe(
     scheme, fields = spec.scheme, np.zeros(1, _JQ_SPEC)
     fields["size"], fields["bits"], fields["kind"] = size, scheme.bits, _kind(scheme)
     fields["mantissa_bits"] = scheme.row.mantissa_bits
+    fields["hadamard"] = spec.activations.hadamard if spec.activations else 0
     if scheme.bits <= 4:
         fields["table"][0, : 2**scheme.bits] = scheme.table
     if _kind(scheme) == _INT:
         fields["zero_code"] = -scheme.table[0]
     if _kind(scheme) == _TABLE:
-        fields["bytes"], fields["byte_step"] = _as_bytes(scheme.table)
+        fields["bytes"][0, : 2**scheme.bits], fields["byte_step"] = _as_bytes(scheme.table)
     for name, dtype in grids:
         tile = tile_sizes(spec.tile(name), *size)
         fields["grids"][0, GRIDS.index(name)] = GRID_DTYPES.index(dtype), *tile
@@ -57,7 +65,7 @@ def describe(
 
 
 def _kind(scheme: Scheme) -> int:
-    return _INT if scheme.row.kind == "int" else _TABLE if scheme.bits == 4 else _FLOAT
+    return _INT if scheme.row.kind == "int" else _TABLE if scheme.bits <= 4 else _FLOAT
 
 
 def _as_bytes(table: np.ndarray) -> tuple[np.ndarray, float]:

@@ -1,5 +1,7 @@
 // The core's entry points as XLA custom calls. jquant/array/ops/cpu.py makes the calls.
 #include <algorithm>
+#include <cstddef>
+#include <cstring>
 #include <string>
 #include <vector>
 
@@ -28,17 +30,27 @@ ffi::Error status(const char* error) {
 
 using Specs = ffi::Span<const int64_t>;
 
+// Gives none unless there are `count`. Those of earlier exports lack the last field, `hadamard`.
+std::vector<jq_spec> specs_of(Specs words, size_t count) {
+  const size_t bytes = words.size() * sizeof(int64_t);
+  if (bytes != count * sizeof(jq_spec) && bytes != count * offsetof(jq_spec, hadamard)) return {};
+  std::vector<jq_spec> specs(count);
+  for (size_t i = 0; i < count; ++i) {
+    std::memcpy(&specs[i], words.begin() + i * words.size() / count, bytes / count);
+  }
+  return specs;
+}
+
 // `parts` holds, for each weight, its codes and then the grids that its spec lists. Gives no
 // products if the specs and the results do not pair up.
-std::vector<jq_product> products_of(Specs specs, ffi::RemainingArgs parts,
+std::vector<jq_product> products_of(const std::vector<jq_spec>& specs, ffi::RemainingArgs parts,
                                     ffi::RemainingRets results) {
-  if (specs.size() * sizeof(int64_t) != results.size() * sizeof(jq_spec)) return {};
-  std::vector<jq_product> products(results.size());
+  std::vector<jq_product> products(specs.size());
   size_t used = 0;
   auto next_part = [&] { return optional(parts, used++); };
   for (size_t i = 0; i < products.size(); ++i) {
     jq_product& product = products[i];
-    product.spec = reinterpret_cast<const jq_spec*>(specs.begin()) + i;
+    product.spec = &specs[i];
     product.codes = next_part();
     for (int grid = 0; grid < JQ_GRIDS; ++grid) {
       if (product.spec->grids[grid].inputs) product.grids[grid] = next_part();
@@ -52,7 +64,8 @@ std::vector<jq_product> products_of(Specs specs, ffi::RemainingArgs parts,
 }
 
 ffi::Error matmul(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs parts, ffi::RemainingRets results,
-                  Specs specs, bool fast) {
+                  Specs words, bool fast) {
+  const auto specs = specs_of(words, results.size());
   auto products = products_of(specs, parts, results);
   if (products.empty()) return status("there is no weight");
   // The results [*stack, rows, outputs] give the stack, as x may have one matrix for all of it.
@@ -64,8 +77,9 @@ ffi::Error matmul(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs parts, ffi::Rema
 }
 
 ffi::Error gathered_matmul(ffi::BufferR2<ffi::F32> x, ffi::BufferR1<ffi::S32> members,
-                           ffi::RemainingArgs parts, ffi::RemainingRets results, Specs specs,
+                           ffi::RemainingArgs parts, ffi::RemainingRets results, Specs words,
                            int64_t stack, bool fast) {
+  const auto specs = specs_of(words, results.size());
   auto products = products_of(specs, parts, results);
   if (products.size() != 1) return status("there must be one weight");
   return status(jq_gathered_matmul(view(x), members.typed_data(), members.element_count(), stack,

@@ -40,7 +40,7 @@ class Scheme:
         double_quant: If not zero, scales take 8 bits, and up to this many share a float32 factor.
         activations: What happens to the layer's inputs. A config's rule sets it.
 
-    Example:
+    Examples:
         >>> jquant.Scheme.parse("int4-g64") == jquant.Scheme("int4", tile=(64, 1))
         True
         >>> print(jquant.Scheme("int8", tile=(None, 1), symmetric=False))

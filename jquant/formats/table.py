@@ -84,6 +84,10 @@ _NF4 = (
 _BNB_FP4 = tuple(sign * value / 12 for sign in (1, -1) for value in (0, 0.0625, 8, 12, 4, 6, 2, 3))
 # GGUF's IQ4_NL and IQ4_XS.
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+# Lloyd's algorithm gives these for groups of 32 normal weights, each with its best signed scale.
+# They are lopsided because a group's one largest weight is put at either end, by that sign.
+_LLOYD2 = (-127, -44, 18, 89)
+_LLOYD3 = (-127, -77, -45, -18, 7, 33, 63, 103)
 
 _ROWS = (
     *(Format(f"int{bits}", bits, "int") for bits in (2, 3, 4, 5, 6, 8)),
@@ -105,6 +109,8 @@ _ROWS = (
     ),
     Format("bnb_fp4", 4, "table", values=_BNB_FP4),
     Format("iq4", 4, "table", values=_IQ4),
+    Format("lloyd2", 2, "table", values=_LLOYD2),
+    Format("lloyd3", 3, "table", values=_LLOYD3),
     # DeepSpeed's 8-bit floats, in which every code is finite.
     Format("ds_fp8", 8, "float", mantissa_bits=3),
     Format("ds_fp8_e5m2", 8, "float", mantissa_bits=2),

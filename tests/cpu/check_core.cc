@@ -57,11 +57,11 @@ double value_of(const jq_spec& spec, int code) {
 }
 
 jq_spec random_spec(Random& random) {
-  constexpr int kFormats[][3] = {{JQ_INT, 2, 0},   {JQ_INT, 3, 0},   {JQ_INT, 4, 0},
-                                 {JQ_INT, 5, 0},   {JQ_INT, 6, 0},   {JQ_INT, 8, 0},
-                                 {JQ_TABLE, 4, 0}, {JQ_FLOAT, 6, 2}, {JQ_FLOAT, 8, 3},
-                                 {JQ_FLOAT, 8, 2}, {JQ_FLOAT, 12, 7}};
-  const int* format = kFormats[random() % 11];
+  constexpr int kFormats[][3] = {
+      {JQ_INT, 2, 0},   {JQ_INT, 3, 0},   {JQ_INT, 4, 0},   {JQ_INT, 5, 0},   {JQ_INT, 6, 0},
+      {JQ_INT, 8, 0},   {JQ_TABLE, 2, 0}, {JQ_TABLE, 3, 0}, {JQ_TABLE, 4, 0}, {JQ_FLOAT, 6, 2},
+      {JQ_FLOAT, 8, 3}, {JQ_FLOAT, 8, 2}, {JQ_FLOAT, 12, 7}};
+  const int* format = kFormats[random() % std::size(kFormats)];
   jq_spec spec = {};
   spec.inputs = 1 + random() % 300, spec.outputs = 1 + random() % 400;
   spec.kind = format[0], spec.bits = format[1], spec.mantissa_bits = format[2];
@@ -168,6 +168,20 @@ void check_product(int seed) {
   const char* error = jq_matmul(buffer(x), 2, rows, &pair, 1, seed / 2 % 2);
   expect(!error && is_close(both_y, twice(want)), "product with a shared x", seed);
 
+  // The rotation undoes itself, but for a factor. These numbers are exact in float32.
+  jq_spec rotating = spec;
+  const int64_t side = rotating.hadamard = spec.inputs & -spec.inputs;
+  std::vector<float> turned(x.size());
+  for (size_t i = 0; i < x.size(); ++i) {
+    for (int64_t k = 0; k < side; ++k) {
+      turned[i] += x[i - i % side + k] / (__builtin_parityll(i & k) ? -side : side);
+    }
+  }
+  product.spec = &rotating;
+  error = jq_matmul(buffer(turned), 1, rows, &product, 1, seed / 2 % 2);
+  expect(side < 4 ? error != nullptr : !error && is_close(y, want), "rotated product", seed);
+
+  product.spec = &spec;
   product.codes.bytes -= 4;
   expect(jq_matmul(buffer(x), 1, rows, &product, 1, 0), "refusal of short codes", seed);
 }

@@ -136,39 +136,39 @@ def test_several_weights_in_one_call(rows, precision):
         assert is_product(y, x, q, w, precision)
 
 
+@pytest.fixture
+def use_threads():
+    yield library.core().jq_use_threads
+    library.core().jq_use_threads(system.thread_count())
+
+
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_results_do_not_depend_on_threads(precision):
+def test_results_do_not_depend_on_threads(precision, use_threads):
     q, _ = random_weight("int4", 512, 1000)
     xs = [normal(rows, 512) for rows in (1, 3, 100)] * 8
 
     def product(x):
         return np.asarray(jquant.matmul(x, q, precision=precision))
 
-    try:
-        library.core().jq_use_threads(1)
-        alone = list(map(product, xs))
-        library.core().jq_use_threads(5)
-        with concurrent.futures.ThreadPoolExecutor(4) as callers:
-            together = list(callers.map(product, xs))
-    finally:
-        library.core().jq_use_threads(system.thread_count())
+    use_threads(1)
+    alone = list(map(product, xs))
+    use_threads(5)
+    with concurrent.futures.ThreadPoolExecutor(4) as callers:
+        together = list(callers.map(product, xs))
     for got, want in zip(together, alone, strict=True):
         np.testing.assert_array_equal(got, want)
 
 
 @pytest.mark.parametrize(("rows", "threads"), [(1, 2), (1, 16), (3, 64), (289, 9)])
-def test_steps_that_repeat_are_shared_out_anew_with_the_same_result(rows, threads):
+def test_steps_that_repeat_are_shared_out_anew_with_the_same_result(rows, threads, use_threads):
     """Workers fetch ahead between the calls, and then take more of the outputs."""
     weights = [random_weight(name, 192, n)[0] for name, n in [("int8", 576), ("fp8", 200)]]
     product = jax.jit(lambda x, w: matmul_each(x, w, implementation="cpu", precision="fast"))
     x, layers = normal(rows, 192), [weights, weights[::-1]]
-    try:
-        library.core().jq_use_threads(1)
-        alone = [np.hstack(product(x, layer)) for layer in layers]
-        library.core().jq_use_threads(threads)
-        shared = [np.hstack(product(x, layer)) for layer in layers * 4]
-    finally:
-        library.core().jq_use_threads(system.thread_count())
+    use_threads(1)
+    alone = [np.hstack(product(x, layer)) for layer in layers]
+    use_threads(threads)
+    shared = [np.hstack(product(x, layer)) for layer in layers * 4]
     np.testing.assert_array_equal(shared, alone * 4)
 
 
@@ -182,18 +182,15 @@ def test_a_huge_input_stays_finite_at_one_row(name, each_instruction_set):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("sizes", [[1, 1, 0, 1], [1, 200, 3, 65]])
-def test_groups_are_shared_out_among_any_number_of_threads(sizes, precision):
+def test_groups_are_shared_out_among_any_number_of_threads(sizes, precision, use_threads):
     (q, w), x = random_weight("int4", 4, 256, 330), normal(sum(sizes), 256)
     index = np.arange(4).repeat(sizes)
     shuffled = np.random.default_rng(0).permutation(len(x))
     ys = []
-    try:
-        for threads, order in (1, np.arange(len(x))), (2, shuffled), (7, np.arange(len(x))):
-            library.core().jq_use_threads(threads)
-            y = jquant.matmul(x[order], q, index=index[order], precision=precision)
-            ys.append(np.asarray(y)[np.argsort(order)])
-    finally:
-        library.core().jq_use_threads(system.thread_count())
+    for threads, order in (1, np.arange(len(x))), (2, shuffled), (7, np.arange(len(x))):
+        use_threads(threads)
+        y = jquant.matmul(x[order], q, index=index[order], precision=precision)
+        ys.append(np.asarray(y)[np.argsort(order)])
     for member in np.flatnonzero(sizes):
         assert is_product(ys[0][index == member], x[index == member], q, w[member], precision)
     np.testing.assert_array_equal(ys[1:], [ys[0]] * 2)

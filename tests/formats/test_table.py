@@ -45,3 +45,25 @@ def test_scheme_strings(text, canonical):
 def test_bad_scheme_strings(text, message):
     with pytest.raises(ValueError, match=message):
         Scheme.parse(text)
+
+
+@pytest.mark.parametrize("bits", [2, 3])
+def test_lloyds_tables_are_the_means_of_their_weights_and_beat_integers(bits):
+    groups = np.random.default_rng(0).normal(size=(4096, 1, 32))
+    peaks = np.take_along_axis(groups, np.abs(groups).argmax(-1, keepdims=True), -1)
+
+    def rounded(table):
+        """Each group's error, scale and codes, at the best of many scales of either sign."""
+        ends = np.outer(table[[0, -1]], np.linspace(0.7, 1.7, 24)).reshape(-1, 1)
+        codes = np.searchsorted((table[1:] + table[:-1]) / 2, groups / (scales := peaks / ends))
+        errors = np.square(groups - scales * table[codes]).sum(-1)
+        best = np.arange(len(groups)), errors.argmin(1)
+        return errors[best].mean(), scales[best], codes[best]
+
+    error, scales, codes = rounded(table := np.float64(FORMATS[f"lloyd{bits}"].table))
+    means = [
+        (groups[:, 0] * scales)[codes == n].sum() / (scales**2 * (codes == n)).sum()
+        for n in range(2**bits)
+    ]
+    np.testing.assert_allclose(means, table, atol=1.5)
+    assert error < 0.9 * rounded(TABLES[f"int{bits}"])[0]

@@ -10,12 +10,16 @@ import jax.numpy as jnp
 import pytest
 
 import jquant
+from jquant.array import with_spec
 from jquant.array.ops import backends
-from jquant.array.ops.gpu import support
+from jquant.array.ops.gpu import binding, support
 from jquant.array.ops.matmul import matmul_each
+from jquant.formats.activations import Activations
+from jquant.quantizer.inputs import Inputs
 from pallas_kernels import tiles
 from pallas_kernels.tiles import Card
-from tests.reference import random_weight
+from tests.inputs_reference import hadamard
+from tests.reference import normal, random_weight, relative_error
 
 KERNEL = "mosaic_gpu"
 AUTO = (jax.sharding.AxisType.Auto,)
@@ -58,6 +62,18 @@ def on_a_gpu(monkeypatch):
 def test_auto_picks_one_kernel(function, stack):
     q = weight(shape=(*stack, 256, 64), order=not stack)
     assert lowered(function, X, q).count(f"custom_call @{KERNEL}") == 1
+
+
+@pytest.mark.kernels
+def test_a_balanced_weight_is_one_kernel_too(on_a_gpu):
+    q = Inputs(Activations(hadamard=32), {"input_scale": jnp.ones(256)}).attach(weight("lloyd3"))
+    assert lowered(jquant.matmul, X, q).count(f"custom_call @{KERNEL}") == 1
+
+
+def test_the_gpu_rotates_the_inputs_that_the_cpus_kernel_would_have():
+    (q, w), x = random_weight("int4", 64, 16), normal(3, 64)
+    (got,) = binding.matmul(x, [with_spec(q, activations=Activations(hadamard=32))], True)
+    assert relative_error(got, x @ hadamard(32, 64) @ w) < 1e-6
 
 
 @pytest.mark.kernels

@@ -31,7 +31,7 @@ def dequantize(q: QuantArray, dtype: DTypeLike | None = None) -> jax.Array:
     Returns:
         The float weight, of `q`'s shape.
 
-    Example:
+    Examples:
         >>> w = jquant.dequantize(jquant.quantize(jnp.eye(64), "int8"))
         >>> bool(jnp.allclose(w, jnp.eye(64), atol=0.01))
         True
@@ -56,7 +56,7 @@ def take(
     Returns:
         A float array of `q`'s shape, with `axis` replaced by the shape of `indices`.
 
-    Example:
+    Examples:
         >>> table = jquant.quantize(jnp.eye(64), "int8", axis=-1)
         >>> jquant.take(table, jnp.array([3, 5])).shape
         (2, 64)

@@ -1,31 +1,31 @@
 """A product with a weight that has an inputs part, as `jquant.formats.spec` defines it."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 
 from jquant.array.ops import backends
+from jquant.array.ops.backends import Weights
 from jquant.array.ops.gather import gathered_matmul
 from jquant.array.ops.rounding import rotated, rounded, to_codes
 from jquant.array.ops.rules import Plan, planned_matmul
-from jquant.array.quant_array import QuantArray, input_parts, without_inputs
-from jquant.array.sharding.placement import all_gather
+from jquant.array.quant_array import QuantArray, input_parts, with_spec, without_inputs
+from jquant.array.quant_array import parts as all_parts
+from jquant.array.sharding.auto_axes import has_auto_axes
+from jquant.array.sharding.placement import all_gather, is_sharded
+from jquant.cpu import describe
 from jquant.formats.activations import Activations
 
-Product = Callable[[jax.Array, Plan], list[jax.Array]]
+Product = Callable[[jax.Array, Weights, Plan], list[jax.Array]]
 
 
 @functools.partial(jax.jit, static_argnames="plan")
 def prepared_matmul(x: jax.Array, weights: tuple[QuantArray, ...], plan: Plan) -> list[jax.Array]:
     """As `planned_matmul`. If there are several weights, they treat their inputs alike."""
-    first, bare = weights[0], tuple(map(without_inputs, weights))
-    rows = jnp.atleast_2d(x)
-    batch = _batch_axes(rows, first)
-    ys = _apply(
-        lambda x, plan: planned_matmul(x, bare, plan), rows, weights, _rows(first), batch, plan
-    )
+    first, rows = weights[0], jnp.atleast_2d(x)
+    ys = _apply(planned_matmul, rows, weights, _rows(first), _batch_axes(rows, first), plan)
     return [y[..., 0, :] if x.ndim == 1 else y for y in ys]
 
 
@@ -33,13 +33,13 @@ def prepared_matmul(x: jax.Array, weights: tuple[QuantArray, ...], plan: Plan) -
 def prepared_gather(x: jax.Array, q: QuantArray, index: jax.Array, plan: Plan) -> jax.Array:
     """As `gathered_matmul`. Each row goes through the inputs part of the member that it names."""
 
-    def product(x: jax.Array, plan: Plan) -> list[jax.Array]:
-        return [gathered_matmul(x, without_inputs(q), index, plan)]
+    def product(x: jax.Array, weights: Weights, plan: Plan) -> list[jax.Array]:
+        return [gathered_matmul(x, weights[0], index, plan)]
 
     # A row that names no member gets its NaN from the product. Here it would spoil a shared scale.
     take = functools.partial(jnp.take, indices=index, axis=0, fill_value=0)
     parts = {name: take(all_gather(part)[:, 0]) for name, part in _rows(q).items()}
-    return _apply(product, x, [q], parts, tuple(range(x.ndim - 1)), plan)[0]
+    return _apply(product, x, (q,), parts, tuple(range(x.ndim - 1)), plan)[0]
 
 
 def transformed(x: jax.Array, parts: Mapping[str, jax.Array], hadamard: int) -> jax.Array:
@@ -64,24 +64,38 @@ def _rows(q: QuantArray) -> dict[str, jax.Array]:
 def _apply(
     product: Product,
     x: jax.Array,
-    weights: Sequence[QuantArray],
+    weights: Weights,
     parts: Mapping[str, jax.Array],
     batch: tuple[int, ...],
     plan: Plan,
 ) -> list[jax.Array]:
     how, inner = weights[0].spec.activations or Activations(), _widened(plan)
-    x = transformed(all_gather(x, axis=-1), parts, how.hadamard)
+    fused = _core_rotates(x, weights, inner)
+    x = transformed(all_gather(x, axis=-1), parts, 0 if fused else how.hadamard)
+    weights = tuple(
+        with_spec(without_inputs(q), activations=how if fused else None) for q in weights
+    )
     if how.format is None:
-        ys = product(x, inner)
+        ys = product(x, weights, inner)
     elif how.has_integer_product and inner.dtype == jnp.float32:
         # The CPU's int8 kernel takes whole numbers from -127 to 127 as they are.
         exact = not how.full_range and all(q.scheme.row.kind == "int" for q in weights)
         codes, step = to_codes(x, _peaks(x, how, parts, batch), how)
-        ys = [y * step for y in product(codes, inner._replace(fast=plan.fast or exact))]
+        ys = [y * step for y in product(codes, weights, inner._replace(fast=plan.fast or exact))]
     else:
-        ys = product(_rounded_values(x, how, parts, batch), inner._replace(fast=False))
+        ys = product(_rounded_values(x, how, parts, batch), weights, inner._replace(fast=False))
     ys = [y + parts["output_shift"] if "output_shift" in parts else y for y in ys]
     return [y.astype(plan.dtype) for y in ys]
+
+
+def _core_rotates(x: jax.Array, weights: Weights, plan: Plan) -> bool:
+    """As ops of XLA, rotations would take a fifth of a small model's decoding step.
+
+    The weights then keep their rotation. To XLA's product, they decode with it undone.
+    """
+    on_core = "cpu" in plan.backends and backends.default_platform() == "cpu"
+    is_split = any(is_sharded(q, x) or has_auto_axes(x, q) for q in weights)
+    return on_core and not is_split and describe.rotates(weights[0].spec, all_parts(weights[0]))
 
 
 def _widened(plan: Plan) -> Plan:

@@ -48,7 +48,7 @@ def matmul(
     Returns:
         The product [..., out], in the type that `x` and `q.dtype` promote to.
 
-    Example:
+    Examples:
         >>> x, q = jnp.ones((2, 64)), jquant.quantize(jnp.eye(64), "int8")
         >>> y = jquant.matmul(x, q)  # Or `x @ q`.
         >>> y.shape, bool(jnp.allclose(y, x, atol=0.01))

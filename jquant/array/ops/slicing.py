@@ -33,7 +33,7 @@ def concatenate(weights: Sequence[QuantArray], axis: int = -1) -> QuantArray:
     Returns:
         One packed weight, sharded as the first was. Nothing is quantized again.
 
-    Example:
+    Examples:
         >>> k = v = jquant.quantize(jnp.eye(64), "int8")
         >>> jquant.concatenate([k, v])
         QuantArray(int8-g32-sym, float32[64, 128])
@@ -61,7 +61,7 @@ def split(q: QuantArray, sections: int | Sequence[int], axis: int = -1) -> list[
     Returns:
         A list of packed weights, sharded as `q` was. Nothing is quantized again.
 
-    Example:
+    Examples:
         >>> fused = jquant.quantize(jnp.eye(64), "int8")
         >>> [piece.shape for piece in jquant.split(fused, [48])]
         [(64, 48), (64, 16)]

@@ -41,6 +41,7 @@ typedef struct {
   uint8_t bytes[16];     /* JQ_TABLE: table[i] is about (bytes[i] - 128) * byte_step. */
   double byte_step;
   jq_grid grids[JQ_GRIDS];
+  int64_t hadamard; /* The side of the blocks in which x is first rotated: 0, or from 4 up. */
 } jq_spec;
 
 /* y = x @ weight, as float32 [stack, rows, outputs]. */

@@ -23,7 +23,9 @@ constexpr int kExactRows = 192;  // The most rows of a tile with float activatio
   X(JQ_INT, 3)        \
   X(JQ_INT, 4)        \
   X(JQ_INT, 5)        \
-  X(JQ_INT, 6) X(JQ_INT, 8) X(JQ_TABLE, 4) X(JQ_FLOAT, 6) X(JQ_FLOAT, 8) X(JQ_FLOAT, 12)
+  X(JQ_INT, 6)        \
+  X(JQ_INT, 8)        \
+  X(JQ_TABLE, 2) X(JQ_TABLE, 3) X(JQ_TABLE, 4) X(JQ_FLOAT, 6) X(JQ_FLOAT, 8) X(JQ_FLOAT, 12)
 
 constexpr int64_t kDtypeBytes[JQ_DTYPES] = {4, 2, 2, 1, 1, 1, 1};
 

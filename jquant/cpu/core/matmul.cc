@@ -11,6 +11,7 @@
 
 #include "checks.h"
 #include "pool.h"
+#include "rotation.h"
 
 namespace jquant {
 namespace {
@@ -41,6 +42,11 @@ bool is_known_format(const jq_spec& spec) {
   if (spec.kind == JQ_FLOAT && !within(spec.mantissa_bits, spec.bits - 8, spec.bits - 3))
     return false;
   return within(spec.zero_code, 0, 128) && spec.mantissa_bits >= 0;
+}
+
+bool is_known_rotation(const jq_spec& spec) {
+  const int64_t side = spec.hadamard;
+  return side == 0 || (side >= kLeastHadamard && !(side & (side - 1)) && spec.inputs % side == 0);
 }
 
 const char* check_grid(const jq_spec& spec, const jq_grid& grid, jq_buffer buffer, int64_t stack) {
@@ -115,16 +121,19 @@ bool round_alike(const Weight& a, const Weight& b) {
 // The products of one x with several weights, which the threads share as one job.
 class Job {
  public:
-  Job(const float* x, int64_t rows, int64_t inputs, bool fast)
+  // Every weight has the inputs and the rotation of `spec`.
+  Job(const float* x, int64_t rows, const jq_spec& spec, bool fast)
       : kernels_(active_kernels()),
         fast_(fast),
-        exact_{x, rows, round_up(inputs, kBlock), nullptr, 0} {
-    if (exact_.stride == inputs) return;
-    padded_.resize(rows * exact_.stride);
+        exact_{x, rows, round_up(spec.inputs, kBlock), nullptr, 0} {
+    if (exact_.stride == spec.inputs && !spec.hadamard) return;
+    copy_.resize(rows * exact_.stride);
     for (int64_t row = 0; row < rows; ++row) {
-      std::memcpy(&padded_[row * exact_.stride], x + row * inputs, inputs * sizeof(float));
+      float* own = &copy_[row * exact_.stride];
+      std::copy_n(x + row * spec.inputs, spec.inputs, own);
+      if (spec.hadamard) rotate(own, spec.inputs, spec.hadamard);
     }
-    exact_.values = padded_.data();
+    exact_.values = copy_.data();
   }
 
   void add(const Weight& weight, float* y) {
@@ -222,7 +231,7 @@ class Job {
   const Kernels& kernels_;
   bool fast_;
   Activations exact_;
-  std::vector<float> padded_;
+  std::vector<float> copy_;
   std::vector<std::unique_ptr<RoundedBlock[]>> rounded_;
   std::vector<Part> parts_;
   int64_t steps_ = 0;
@@ -242,7 +251,7 @@ void multiply_members(const float* x, Range rows, const jq_product* products, in
                       Range members, bool fast) {
   const int64_t inputs = products[0].spec->inputs, height = rows.end - rows.begin;
   for_each_range(height, rows_at_once(height, products, count, fast), [&](Range band) {
-    Job job(x + (rows.begin + band.begin) * inputs, band.end - band.begin, inputs, fast);
+    Job job(x + (rows.begin + band.begin) * inputs, band.end - band.begin, *products->spec, fast);
     for (const jq_product* product = products; product < products + count; ++product) {
       for (int64_t index = members.begin; index < members.end; ++index) {
         const int64_t row = (index - members.begin) * height + rows.begin + band.begin;
@@ -310,6 +319,7 @@ const char* check(jq_buffer x, int64_t x_rows, int64_t y_rows, int64_t stack,
   const jq_spec& spec = *product.spec;
   if (!is_size(spec.inputs) || !is_size(spec.outputs)) return "a size is out of range";
   if (!is_known_format(spec)) return "there is no kernel for this format";
+  if (!is_known_rotation(spec)) return "there is no kernel for these Hadamard blocks";
   if (!holds(x.bytes, {x_rows, spec.inputs, 4})) return "x has the wrong size";
   if (!holds(product.y_bytes, {y_rows, spec.outputs, 4})) return "y has the wrong size";
   if (!holds(product.codes.bytes, {stack, code_words(spec), 4}))
@@ -349,7 +359,7 @@ void multiply_groups(const float* x, const jq_product& product, const std::vecto
                          band.steps_before(cost * share.end / shares, steps)};
       if (own.begin == own.end) continue;
       const int64_t first = band.rows.begin, height = band.rows.end - first;
-      Job job(x + first * spec.inputs, height, spec.inputs, fast);
+      Job job(x + first * spec.inputs, height, spec, fast);
       job.add(member(product, band.member), product.y + first * spec.outputs);
       job.run_share({0, height}, own);
     }
@@ -368,6 +378,7 @@ const char* jq_matmul(jq_buffer x, int64_t stack, int64_t rows, const jq_product
   for (int64_t i = 0; i < count; ++i) {
     const char* error = check(x, shared ? rows : stack * rows, stack * rows, stack, products[i]);
     if (error) return error;
+    if (products[i].spec->hadamard != products->spec->hadamard) return "the rotations differ";
   }
   const float* values = static_cast<const float*>(x.data);
   if (stack == 1) {

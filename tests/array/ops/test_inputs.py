@@ -14,9 +14,10 @@ import safetensors.numpy
 import jquant
 from jquant.array import to_plain
 from jquant.array.ops.rounding import rotated, to_codes
+from jquant.array.quant_array import without_inputs
 from jquant.formats.activations import Activations
 from jquant.formats.plain import PlainTensor
-from tests.inputs_reference import CASES, W, X, config_of, expected, packed, scheme_of
+from tests.inputs_reference import CASES, W, X, config_of, expected, hadamard, packed, scheme_of
 
 
 def assert_close(got, want):
@@ -76,6 +77,18 @@ def test_the_int8_kernel_takes_the_codes_as_they_are(each_instruction_set):
     assert "fast = true" in jax.jit(jquant.matmul).lower(X, q).as_text()
     for isa in each_instruction_set():
         np.testing.assert_array_equal(np.float32(x) @ q, x @ w, err_msg=isa)
+
+
+@pytest.mark.parametrize("side", [2, 4, 32])
+def test_the_core_rotates_inputs_itself(side, each_instruction_set):
+    q = jquant.quantize(W, scheme_of({"hadamard": side}))
+    weight = hadamard(side, len(W)) @ np.float64(jquant.dequantize(without_inputs(q)))
+    assert ("dot_general" in jax.jit(jquant.matmul).lower(X, q).as_text()) == (side == 2)
+    stack, index = jax.tree.map(lambda part: jnp.stack([part] * 2), q), np.array([[1], [0]])
+    for _ in each_instruction_set():
+        assert_close(X @ q, X @ weight)
+        assert_close(jquant.matmul(X, stack, index=index), X @ weight)
+    assert_close(jax.grad(lambda x: (x @ q).sum())(X), np.broadcast_to(weight.sum(1), X.shape))
 
 
 def test_derivatives_pass_straight_through():

@@ -5,10 +5,12 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jquant.array.ops.definition import map_members, xla_matmul
 from jquant.array.ops.gpu import primitive, support
-from jquant.array.quant_array import QuantArray, parts
+from jquant.array.ops.rounding import rotated
+from jquant.array.quant_array import QuantArray, parts, without_inputs
 from jquant.utils.errors import notice_once
 from pallas_kernels import tiles
 
@@ -22,6 +24,9 @@ def matmul(
 
     Weights that are packed alike share a launch. Float32 activations are rounded to bfloat16.
     """
+    if how := weights[0].spec.activations:  # The CPU's kernel would have rotated x itself.
+        x = rotated(x.astype(jnp.float32), how.hadamard).astype(x.dtype)
+        weights = list(map(without_inputs, weights))
     groups: dict[Hashable, dict[int, QuantArray]] = {}
     for number, q in enumerate(weights):
         groups.setdefault(_kind(q), {})[number] = q.astype(x.dtype)

@@ -67,8 +67,8 @@ def unsupported_reason(q: QuantArray, dtype: jnp.dtype, fast: bool) -> str | Non
             "with astype"
         )
     row, (inputs, outputs) = q.scheme.row, matrix_size(q)
-    if row.kind == "table" and row.bits != 4:
-        return "the GPU kernels look up tables of 16 values only"
+    if row.kind == "table" and row.bits > 4:
+        return "the GPU kernels look up tables of at most 16 values"
     for name in parts(q).keys() & GRIDS:
         group, _ = tile_sizes(q.spec.tile(name), inputs, outputs)
         if group % 16 and group < inputs:
