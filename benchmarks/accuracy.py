@@ -1,11 +1,12 @@
-"""Accuracy for its size, with and without calibration, and llama.cpp's with an importance matrix.
+"""Accuracy for its size: jquant's by each method, llama.cpp's and AutoRound's.
 
-    python benchmarks/accuracy.py CALIBRATION_TEXT EVALUATION_TEXT RUN... [--model NAME] [--kinds]
+    python benchmarks/accuracy.py CALIBRATION_TEXT EVALUATION_TEXT RUN... [OPTIONS]
 
-A run is SCOPE:SIZE:DATA. SCOPE is `blocks`, for their linear layers alone, or `whole`. SIZE is a
-scheme, or bits a weight. DATA is `none`, `text` or `self`. A run may also be
-llama.cpp:TYPE:TYPE_OF_THE_TABLE, which needs its tools on the PATH. Each run prints a line of JSON,
-and keeps its model under build/.
+Each run prints a line of JSON, and keeps its model under build/. A run is one of:
+
+    jquant:SIZE:DATA            A scheme, or bits a weight; and none, quick, self or text.
+    llama.cpp:TYPE:TABLE        With an importance matrix. It needs llama.cpp's tools on the PATH.
+    auto-round:BITS:STEPS:TABLE In groups of 32. It needs the package auto-round.
 """
 
 import argparse
@@ -22,11 +23,15 @@ import numpy as np
 from models import FOLDER, HUB_NAMES
 
 import jquant
+from jquant.architectures.tensors import tensor_infos
+from jquant.bench import generation, timing
 from jquant.bench.accuracy import Reference, bits_per_weight, evaluation_windows
+from jquant.checkpoint.gguf.blocks import BLOCK_TYPES
 from jquant.interop.gguf.writer import export
 from jquant.models.calibration.mixed_precision import Budget, budget_for
-from jquant.params.report import rows
+from jquant.models.calibration.texts import spread, text_windows
 
+ROUNDS = 15
 QUESTIONS = [
     "My sourdough comes out dense. What am I doing wrong?",
     "Write a polite email asking my landlord to fix the heating.",
@@ -41,15 +46,6 @@ QUESTIONS = [
     "Should I learn the piano or the guitar first?",
     "My laptop will not connect to the Wi-Fi. What should I try?",
 ]
-
-
-def blocks_only(scheme: str) -> dict:
-    return {"rules": [{"match": "*.[0-9]*.*", "scheme": scheme}]}
-
-
-def of_blocks(budget: Budget) -> Budget:
-    kept = [i for i, matrix in enumerate(budget.matrices) if re.search(r"\.\d+\.", matrix.name)]
-    return Budget([budget.matrices[i] for i in kept], budget.costs[kept], [])
 
 
 def chat() -> str:
@@ -68,20 +64,32 @@ class Runs:
         self.folder = FOLDER / f"{Path(model).name}-accuracy"
         self.folder.mkdir(parents=True, exist_ok=True)
 
-    def ours(self, scope: str, size: str, data: str) -> tuple[Path, dict]:
-        path, times = self.folder / f"{scope}-{size}-{data}", {}
+    def jquant(self, size: str, data: str) -> tuple[Path, dict]:
+        path, times = self.folder / f"{size}-{data}", {}
         if not path.exists():
-            start, corpus = time.process_time(), {"none": None, "text": self.text}.get(data, data)
-            config = blocks_only(size) if scope == "blocks" else size
+            start, corpus = time.monotonic(), {"none": None, "text": self.text}.get(data, data)
             if size[0].isdigit():
-                budget, corpus = self._budget(corpus)
-                config = (of_blocks(budget) if scope == "blocks" else budget).config(float(size))
-            jquant.load_model(self.model, config, calibrate=corpus).save(path)
-            times["cpu_seconds"] = round(time.process_time() - start)
-        lm = jquant.load_model(path)
-        packed = [row for row in rows(lm) if row.scheme]
-        ours = 8 * sum(row.bytes for row in packed) / sum(row.weights for row in packed)
-        return path, {"bits": ours if scope == "blocks" else bits_per_weight(lm), **times}
+                lm = self._budget(corpus).fitted(float(size))
+            else:
+                lm = jquant.load_model(self.model, size, calibrate=corpus)
+            lm.save(path)
+            times["seconds"] = round(time.monotonic() - start)  # Sizes share their measuring.
+        return path, {"bits": bits_per_weight(jquant.load_model(path)), **times}
+
+    def auto_round(self, bits: str, steps: str, table: str) -> tuple[Path, dict]:
+        """It leaves tables in float, so jquant's `quick` packs them."""
+        path, times = self.folder / f"auto-round-{bits}-{steps}", {}
+        if not path.exists():
+            start, floats = time.monotonic(), jquant.load_model(self.model)
+            windows = spread(text_windows(self.text, floats._tokenizer, 512), 32)
+            tune_auto_round(self.model, windows, int(bits), int(steps), path)
+            times["seconds"] = round(time.monotonic() - start)
+        model = jquant.load_model(path)._model
+        tables = [info.layer for info in tensor_infos(model) if info.kind == "embedding"]
+        rules = [{"match": name, "scheme": table, "double_quant": 256} for name in tables]
+        whole = path.with_name(f"{path.name}-{table}")
+        (lm := jquant.load_model(path, {"rules": rules}, calibrate="quick")).save(whole)
+        return whole, {"bits": bits_per_weight(lm), **times}
 
     def llama_cpp(self, kind: str, table: str) -> tuple[Path, dict]:
         names = "float", "importance", f"{kind}-{table}"
@@ -94,11 +102,32 @@ class Runs:
             tool("llama-quantize", *options, floats, path, kind)
         tensors = gguf.GGUFReader(path).tensors
         bits = 8 * sum(int(t.n_bytes) for t in tensors) / sum(int(t.n_elements) for t in tensors)
-        return path, {"bits": bits}
+        return decoded(path, tensors), {"bits": bits}
 
     @functools.cache  # noqa: B019
-    def _budget(self, corpus: str) -> tuple[Budget, np.ndarray]:
+    def _budget(self, corpus: str) -> Budget:
         return budget_for(self.model, corpus)
+
+
+def decoded(path: Path, tensors: list[gguf.ReaderTensor]) -> Path:
+    """A float32 copy, by llama.cpp itself, if the file has types that jquant does not read."""
+    if all(t.tensor_type in BLOCK_TYPES or t.tensor_type.name[0] in "FB" for t in tensors):
+        return path
+    tool("llama-quantize", "--allow-requantize", path, copy := path.with_name("copy.gguf"), "F32")
+    return copy
+
+
+def tune_auto_round(name: str, windows: np.ndarray, bits: int, steps: int, path: Path) -> None:
+    import auto_round
+    import torch
+
+    data = [torch.tensor(ids[None]).long() for ids in windows]
+    sizes = dict(nsamples=len(data), seqlen=windows.shape[1], batch_size=2, iters=steps)
+    # Its own recipe for few steps has this rate. Otherwise it is one over the steps.
+    sizes |= {"lr": 5e-3} if steps < 200 else {}
+    tuner = auto_round.AutoRound(name, bits=bits, group_size=32, dataset=data, **sizes)
+    tuner.quantize_and_save(draft := path.with_name("draft"), format="auto_round")
+    next(draft.rglob("config.json")).parent.rename(path)
 
 
 def tool(*command: object) -> None:
@@ -112,6 +141,7 @@ def main() -> None:
     parser.add_argument("runs", nargs="+")
     parser.add_argument("--model", default=HUB_NAMES["135M"])
     parser.add_argument("--kinds", action="store_true", help="also measure on code and on chat")
+    parser.add_argument("--speed", action="store_true", help="then race the runs at decoding")
     args = parser.parse_args()
 
     runs, floats = Runs(args.model, args.calibration), jquant.load_model(args.model)
@@ -122,15 +152,20 @@ def main() -> None:
         kind: Reference(floats, evaluation_windows(floats, text, count, 512))
         for kind, (text, count) in texts.items()
     }
+    racers = {}
     for run in args.runs:
         first, *rest = run.split(":")
-        path, facts = runs.llama_cpp(*rest) if first == "llama.cpp" else runs.ours(first, *rest)
+        path, facts = getattr(runs, re.sub("[.-]", "_", first))(*rest)
         lm = jquant.load_model(path, precision="exact")
         for kind, reference in references.items():
             found = reference.compare(lm)
             change = found.perplexity / reference.accuracy.perplexity - 1
             facts[kind] = {"kl": found.kl, "perplexity_change": change, "top1": found.top1}
         print(json.dumps({"model": args.model, "run": run, **facts}), flush=True)
+        if args.speed:
+            racers[run] = generation.decode(jquant.load_model(path), 1, 128, ROUNDS)
+    if racers:
+        print(json.dumps({"machine": timing.machine(), "tokens/s": timing.race(racers, ROUNDS)}))
 
 
 if __name__ == "__main__":

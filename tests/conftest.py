@@ -16,6 +16,18 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--xla", choices=["quick", "optimized"], help="Runs one pass of `make test`.")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Real models are quicker with XLA's defaults, as are the tests that are marked so."""
+    if which := config.getoption("--xla"):
+        marks = [{mark.name for mark in item.iter_markers()} for item in items]
+        passes = ["optimized" if names & {"hub", "optimized"} else "quick" for names in marks]
+        items[:] = [item for item, own in zip(items, passes, strict=True) if own == which]
+
+
 @pytest.fixture(autouse=True)
 def _fresh_notices():
     notice_once.cache_clear()

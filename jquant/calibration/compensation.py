@@ -16,6 +16,7 @@ from jax.scipy.linalg import block_diag, solve_triangular
 
 from jquant.array import QuantArray, matrix_size
 from jquant.array.ops.codes import encode, nearest_value
+from jquant.array.ops.rounding import rotated
 from jquant.formats.layout import BLOCK, LAYOUTS
 from jquant.formats.scheme import Scheme, tile_sizes
 from jquant.formats.spec import padding_for
@@ -62,19 +63,40 @@ class Curvature(NamedTuple):
         return self.restored(solve(trusted, trans="T"))
 
 
-@jax.jit
-def curvature_of(moment: jax.Array, rows: int) -> Curvature:
-    """Damps the moment more when it comes from fewer rows, so that noise is not fitted."""
-    energy = jnp.diag(moment)
-    typical = jnp.nan_to_num(jnp.nanmedian(jnp.where(energy > 0, energy, jnp.nan)), nan=1.0)
-    share = 0.005 + 1.5 * len(moment) / rows
+@functools.partial(jax.jit, static_argnames=("hadamard", "in_groups"))
+def curvature_of(moment: jax.Array, rows: int, hadamard: int, in_groups: bool) -> Curvature:
+    """Damps the moment more when it comes from fewer rows, so that noise is not fitted.
+
+    Args:
+        hadamard: The side of the blocks in which the inputs were rotated, or zero.
+        in_groups: Whether the order must keep each group of 32 inputs together.
+    """
+
+    def turned(square: jax.Array) -> jax.Array:
+        return rotated(rotated(square, hadamard), hadamard, axis=0) / (hadamard or 1)
+
+    # It is the inputs' own energies that differ from text to text, not those of their mixtures.
+    energy = jnp.diag(turned(moment))
+    share = (4 if hadamard else 1) * (0.005 + 1.5 * len(moment) / rows)
     # Not a share of the mean energy, which a few inputs of a language model dominate.
-    damping = share * (energy + typical)
-    order, padding = jnp.argsort(-energy), -len(moment) % BLOCK
-    damped = (moment + jnp.diag(damping))[order][:, order]
+    damped = moment + turned(jnp.diag(share * (energy + typical(energy))))
+    order = _by_groups(jnp.diag(damped)) if in_groups else jnp.argsort(-jnp.diag(moment))
+    damped, padding = damped[order][:, order], -len(moment) % BLOCK
     matrix = block_diag(damped, jnp.eye(padding))
     # Cholesky gives a lower triangle. Reversing both axes before and after gives the upper one.
     return Curvature(order, matrix, jnp.linalg.cholesky(matrix[::-1, ::-1])[::-1, ::-1])
+
+
+def typical(values: jax.Array) -> jax.Array:
+    """The median of the positive ones, or else 1."""
+    return jnp.nan_to_num(jnp.nanmedian(jnp.where(values > 0, values, jnp.nan)), nan=1.0)
+
+
+def _by_groups(energy: jax.Array) -> jax.Array:
+    """The groups by their energy, and the inputs of each by theirs. A partial group comes last."""
+    groups = jnp.pad(energy, (0, -len(energy) % BLOCK), constant_values=-jnp.inf).reshape(-1, BLOCK)
+    ranks = jnp.argsort(jnp.argsort(-groups.sum(1))).repeat(BLOCK)
+    return jnp.lexsort((-energy, ranks[: len(energy)]))
 
 
 def quantize_compensated(w: jax.Array, curvature: Curvature, scheme: Scheme) -> QuantArray:
@@ -87,42 +109,53 @@ def _recoded(q: QuantArray, w: jax.Array, curvature: Curvature, scheme: Scheme) 
     w, scale, offset = map(curvature.arranged, (w, _factor(q, "scale"), _factor(q, "offset")))
     w, errors = w - offset, jnp.zeros_like(w)
     # First each input answers for those before it, and then once more for all the others.
-    for coupling in curvature.root, curvature.matrix:
-        # [padded in, padded in]: row j is how far input j should move for each other input's error.
-        # From the root it is strictly lower triangular, and so sees only the earlier inputs.
-        feedback = (coupling / jnp.diag(coupling) - jnp.eye(len(coupling))).T
-        errors = _sweep(w, scale, errors, feedback, scheme)
-    codes = encode(curvature.restored(_positions(w - errors, scale)), scheme, None)
+    for links in curvature.root, curvature.matrix:
+        errors = sweep(w, scale, errors, feedback_of(links), scheme)
+    codes = encode(curvature.restored(positions(w - errors, scale)), scheme, None)
     codes = jnp.pad(codes, [(0, extra) for extra in padding_for(*codes.shape)])
     return dataclasses.replace(q, codes=LAYOUTS[q.spec.layout].pack(codes, scheme.bits))
 
 
-def _sweep(
+def feedback_of(links: jax.Array) -> jax.Array:
+    """Row j is how far input j should move for each other input's error.
+
+    From a curvature's root it is strictly lower triangular, and so sees only the earlier inputs.
+    """
+    return (links / jnp.diag(links) - jnp.eye(len(links))).T
+
+
+def sweep(
     w: jax.Array, scale: jax.Array, errors: jax.Array, feedback: jax.Array, scheme: Scheme
 ) -> jax.Array:
     """In turn, rounds each row of w with `feedback @ errors` added, and updates its errors."""
 
-    def round_block(errors: jax.Array, start: jax.Array) -> tuple[jax.Array, None]:
+    def sweep_block(errors: jax.Array, start: jax.Array) -> tuple[jax.Array, None]:
         rows, steps, old, ours = (
             lax.dynamic_slice_in_dim(whole, start, BLOCK) for whole in (w, scale, errors, feedback)
         )
-        # One large product, [32, in] by [in, out], serves the block. Each row then needs only what
-        # has changed within the block since: [32] by [32, out].
+        # One large product, [32, in] by [in, out], serves the block.
         targets = rows + jnp.matmul(ours, errors, precision="highest")
         within = lax.dynamic_slice_in_dim(ours, start, BLOCK, axis=1)
-
-        def round_row(i: jax.Array, change: jax.Array) -> jax.Array:
-            target = targets[i] + jnp.matmul(within[i], change, precision="highest")
-            rounded = steps[i] * nearest_value(_positions(target, steps[i]), scheme)
-            return change.at[i].set(rows[i] - rounded - old[i])
-
-        change = lax.fori_loop(0, BLOCK, round_row, jnp.zeros_like(old))
+        change = round_block(rows - old, targets, steps, within, scheme)
         return lax.dynamic_update_slice_in_dim(errors, old + change, start, axis=0), None
 
-    return lax.scan(round_block, errors, jnp.arange(0, len(w), BLOCK))[0]
+    return lax.scan(sweep_block, errors, jnp.arange(0, len(w), BLOCK))[0]
 
 
-def _positions(values: jax.Array, scale: jax.Array) -> jax.Array:
+def round_block(
+    rows: jax.Array, targets: jax.Array, steps: jax.Array, within: jax.Array, scheme: Scheme
+) -> jax.Array:
+    """`rows` [32, out] less their rounded targets, each of which moves by `within` for the rest."""
+
+    def round_row(i: jax.Array, change: jax.Array) -> jax.Array:
+        target = targets[i] + jnp.matmul(within[i], change, precision="highest")
+        rounded = steps[i] * nearest_value(positions(target, steps[i]), scheme)
+        return change.at[i].set(rows[i] - rounded)
+
+    return lax.fori_loop(0, BLOCK, round_row, jnp.zeros_like(rows))
+
+
+def positions(values: jax.Array, scale: jax.Array) -> jax.Array:
     return values / jnp.where(scale == 0, jnp.inf, scale)
 
 

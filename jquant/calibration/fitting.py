@@ -7,7 +7,7 @@ would give the float model's outputs from the quantized model's inputs, and is t
 import collections
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,10 +16,13 @@ import numpy as np
 
 from jquant.array import QuantArray, with_spec
 from jquant.array.ops.decode import dequantize
-from jquant.calibration.compensation import Curvature, quantize_compensated
+from jquant.calibration.balancing import balance, balance_unseen
+from jquant.calibration.compensation import Curvature, curvature_of, quantize_compensated
+from jquant.calibration.coupling import Coupling
+from jquant.calibration.joint import quantize_jointly
 from jquant.calibration.moments import Moments, Streams, curvature_of_rows
 from jquant.calibration.observers import fit_inputs
-from jquant.calibration.walk import Stream, walk
+from jquant.calibration.walk import Stream, check_finite, walk
 from jquant.formats.activations import unobserved
 from jquant.formats.scheme import FOREIGN_METHODS, Scheme, needs_data
 from jquant.quantizer.inputs import Inputs
@@ -34,11 +37,13 @@ _LEAST_ROWS = 16
 
 
 class _Matrix(NamedTuple):
-    """A weight, or one member of a stack."""
+    """A weight, or one member of a stack. If it is `joint`, `quantize_jointly` packs it."""
 
     weight: Weight
     member: int
     scheme: Scheme
+    joint: bool
+    coupling: Coupling | None
 
     @property
     def name(self) -> str:
@@ -53,6 +58,8 @@ class _Matrix(NamedTuple):
         return self.weight.matrix(self.member)
 
     def rounded(self, key: jax.Array | None, inputs: Inputs | None = None) -> QuantArray:
+        if self.joint:  # So that it has the same parts as the rest of a stack.
+            return self.fitted(inputs, curvature_of(jnp.eye(self.weight.size[0]), 1, 0, True))
         return quantize_layer(self.name, self.read(), self.scheme, -2, key, inputs)
 
     def fitted(
@@ -65,7 +72,10 @@ class _Matrix(NamedTuple):
             w += moments.correction(w)
         scheme = dataclasses.replace(self.scheme, activations=None)
         with naming(self.weight.name):
-            q = quantize_compensated(w, curvature, scheme)
+            if self.joint and jnp.isfinite(w).all():
+                q = quantize_jointly(w, curvature, self.coupling, scheme)
+            else:
+                q = quantize_compensated(w, curvature, scheme)
         return q if inputs is None else inputs.attach(q)
 
 
@@ -76,11 +86,19 @@ def calibrate(
     batches: Sequence[Any],
     key: jax.Array | None = None,
     progress: Progress | None = None,
+    couplings: Mapping[int, Coupling] | None = None,
 ) -> list[QuantArray]:
-    """Packs each weight. `model` takes an array for each of them, and a batch."""
+    """Packs each weight. `model` takes an array for each of them, and a batch.
+
+    With `couplings`, by the weights' positions, it does all that it can: inputs are balanced, and
+    `quantize_jointly` rounds. The schemes must suit that, and have no activations.
+    """
     program, total = program_of(model, weights, batches[0]), sum(w.like.size for w in weights)
+    thorough = couplings is not None
     matrices = {
-        (index, member): _Matrix(weight, member, schemes[index])
+        (index, member): _Matrix(
+            weight, member, schemes[index], thorough, (couplings or {}).get(index)
+        )
         for index, weight in enumerate(weights)
         for member in range(weight.members)
     }
@@ -105,7 +123,12 @@ def calibrate(
         if not (products := [product for product in group if product.matrix not in packed]):
             continue
         siblings = [matrices[product.matrix] for product in products]
-        parts = _observe(siblings, products, streams.ideal)
+        with naming(siblings[0].weight.name):
+            parts: Sequence[Inputs | None] = (
+                balance(products, weights, streams.ideal)
+                if thorough
+                else _observe(siblings, products, streams.ideal)
+            )
         fit = _fit_routed if products[0].route else _fit
         found = fit(siblings, products, parts, streams, key)
         for product, inputs, q in zip(products, parts, found, strict=True):
@@ -116,7 +139,8 @@ def calibrate(
     starved = {at: matrices[at] for at in sorted(waiting) if at not in packed}
     _report_starved(list(starved.values()))
     for at, matrix in (missed | starved).items():
-        keep(at, matrix.rounded(key, waiting.get(at)))
+        unseen = balance_unseen(matrix.read()) if thorough else None
+        keep(at, matrix.rounded(key, waiting.get(at, unseen)))
     return [_stacked(w, [packed[i, m] for m in range(w.members)]) for i, w in enumerate(weights)]
 
 
@@ -128,14 +152,13 @@ def _observe(
     Experts are observed on all their rows together, as a few rows' peak would clip later ones.
     """
     schemes = [matrix.scheme for matrix in siblings]
-    with naming(siblings[0].weight.name):
-        _check_finite(rows := ideal.rows(products[0]))
-        if all(scheme.activations is None for scheme in schemes):
-            return [None] * len(siblings)
-        if any(map(needs_data, schemes)):
-            rows += ideal.rows_of_reuses(products)
-        floats = [matrix.read() for matrix in siblings]
-        return fit_inputs(rows, floats, schemes, products[0].after_norm)
+    check_finite(rows := ideal.rows(products[0]))
+    if all(scheme.activations is None for scheme in schemes):
+        return [None] * len(siblings)
+    if any(map(needs_data, schemes)):
+        rows += ideal.rows_of_reuses(products)
+    floats = [matrix.read() for matrix in siblings]
+    return fit_inputs(rows, floats, schemes, products[0].after_norm)
 
 
 def _fit(
@@ -147,7 +170,7 @@ def _fit(
 ) -> Iterator[QuantArray | None]:
     shared: dict[Any, Moments] = {}
     for matrix, product, inputs in zip(siblings, products, parts, strict=True):
-        own = Moments(streams, product, inputs)
+        own = Moments(streams, product, inputs, matrix.joint)
         moments = shared.setdefault((id(inputs), product.residual), own)
         if matrix.keeps_codes:
             yield matrix.rounded(key, inputs)
@@ -174,16 +197,7 @@ def _fit_routed(
         elif len(own) < _LEAST_ROWS:
             yield None
         else:
-            yield matrix.fitted(inputs, curvature_of_rows(own, inputs))
-
-
-def _check_finite(rows: Sequence[jax.Array]) -> None:
-    for index, x in enumerate(rows):
-        if not jnp.isfinite(x).all():
-            raise ValueError(
-                f"in batch {index}, the float model gives this layer NaN or infinity. Repair that "
-                "batch, or the weights before this layer."
-            )
+            yield matrix.fitted(inputs, curvature_of_rows(own, inputs, matrix.joint))
 
 
 def _report_missed(matrices: Sequence[_Matrix]) -> None:

@@ -30,12 +30,15 @@ class Streams(NamedTuple):
 class Moments:
     """Of a product's inputs, in the space where its weight is quantized."""
 
-    def __init__(self, streams: Streams, product: Product, inputs: Inputs | None) -> None:
+    def __init__(
+        self, streams: Streams, product: Product, inputs: Inputs | None, in_groups: bool
+    ) -> None:
         self._streams, self._product, self._inputs = streams, product, inputs
+        self._in_groups = in_groups
 
     @functools.cached_property
     def curvature(self) -> Curvature:
-        return measure_curvature(self._real)
+        return measure_curvature(self._real, self._inputs, self._in_groups)
 
     def correction(self, w: jax.Array) -> jax.Array:
         """What to add to w, for the real inputs to give back what the outputs have lost.
@@ -81,16 +84,26 @@ def _tempered(x: jax.Array, sums: jax.Array) -> jax.Array:
     return x * jnp.where((sizes > usual) & (usual > 0), usual / sizes, 1)
 
 
-def measure_curvature(batches: Sequence[jax.Array], rows: int | None = None) -> Curvature:
-    """`rows` is how many are real, if the batches are padded with zeros."""
+def measure_curvature(
+    batches: Sequence[jax.Array],
+    inputs: Inputs | None = None,
+    in_groups: bool = False,
+    rows: int | None = None,
+) -> Curvature:
+    """Of batches that have been through `inputs`. If zeros pad them, `rows` are real."""
     upper: Any = 0.0
     for x in batches:
         upper = (upper + _upper_square(x) / len(batches)).block_until_ready()
     rows = rows or sum(x.size for x in batches) // len(upper)
-    return curvature_of(jnp.triu(upper) + jnp.triu(upper, 1).T, rows)
+    return curvature_of(
+        jnp.triu(upper) + jnp.triu(upper, 1).T,
+        rows,
+        inputs.how.hadamard if inputs else 0,
+        in_groups,
+    )
 
 
-def curvature_of_rows(rows: np.ndarray, inputs: Inputs | None) -> Curvature:
+def curvature_of_rows(rows: np.ndarray, inputs: Inputs | None, in_groups: bool) -> Curvature:
     """Of [rows, in]. They are taken in chunks of one size, so that no count is compiled for."""
     chunks = []
     for start in range(0, len(rows), _CHUNK):
@@ -99,7 +112,7 @@ def curvature_of_rows(rows: np.ndarray, inputs: Inputs | None) -> Curvature:
         # A shift would move the padding away from zero.
         is_real = np.arange(_CHUNK)[:, None] < len(chunk)
         chunks.append(x if inputs is None else inputs.map_inputs(x) * is_real)
-    return measure_curvature(chunks, len(rows))
+    return measure_curvature(chunks, inputs, in_groups, len(rows))
 
 
 def _in_halves(inputs: Sequence[jax.Array], lost: Iterable[jax.Array]) -> list[jax.Array]:

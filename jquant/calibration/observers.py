@@ -19,7 +19,12 @@ EMPTY_BATCHES = "The calibration batches are empty. Give some of the model's rea
 
 def listed_batches(batches: Any) -> list[Any]:
     """What either framework's `calibrate=` was given, checked."""
-    lone = hasattr(batches, "shape") or isinstance(batches, str | Mapping)
+    if isinstance(batches, str):
+        raise ValueError(
+            f"calibrate= takes a list of batches here, not {batches[:40]!r}. Give some of the "
+            "model's real inputs. Only `jquant.load_model` takes 'quick', 'self' or text."
+        )
+    lone = hasattr(batches, "shape") or isinstance(batches, Mapping)
     if lone or not isinstance(batches, Iterable):
         raise ValueError(
             f"calibrate= takes a list of batches, not {type(batches).__name__}. A batch is the "

@@ -86,6 +86,15 @@ def walk(program: Program, streams: Sequence[Stream]) -> Iterator[list[Product]]
     return _walk(program, streams, _first_products(program))
 
 
+def check_finite(rows: Sequence[jax.Array]) -> None:
+    for index, x in enumerate(rows):
+        if not jnp.isfinite(x).all():
+            raise ValueError(
+                f"in batch {index}, the float model gives this layer NaN or infinity. Repair that "
+                "batch, or the weights before this layer."
+            )
+
+
 def _walk(
     program: Program, streams: Sequence[Stream], pending: dict[Any, list[Product]]
 ) -> Iterator[list[Product]]:

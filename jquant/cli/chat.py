@@ -36,7 +36,7 @@ _HELP = "/clear starts again, Ctrl-C stops an answer, and Ctrl-D or /exit leaves
 def chat(
     model: str, quant: str | None, system: str | None, max_new_tokens: int, **options: Any
 ) -> None:
-    """Talk with MODEL, a Hugging Face name or a folder. From a pipe, each line is one turn."""
+    """Talk with MODEL, a Hugging Face name, a folder or a GGUF file. A piped line is one turn."""
     from jquant.models.generation.chat import ContextFullError
 
     lm, sampling = generate.load_with(model, quant, options)

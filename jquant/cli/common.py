@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from jquant.params.report import Row
 
 QUANT_HELP = "A scheme such as int4, nf4 or int8-g64, or a JSON config file."
+CALIBRATE_HELP = (
+    "Lose less: 'quick' takes seconds. 'self', the model's own text, or a file, take minutes."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 
 

@@ -1,6 +1,7 @@
 """`jquant convert`."""
 
 import pkgutil
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -37,6 +38,8 @@ def convert(source: str, out: Path, target: str, quant: str | None) -> None:
 
     real_path(out := out.expanduser())
     refuse_overwriting(source, out)
+    if out.suffix.lower() == ".gguf" and target != "gguf":
+        warnings.warn(f"{out} will be a {target} folder. For GGUF, add --to gguf.", stacklevel=1)
     with unchanged(source):
         if not (target == "jquant" and _written_without_torch(source, out, quant)):
             _writer(target)(source, out, quant)
@@ -61,9 +64,10 @@ def _writer(target: str) -> Callable[[str, Path, str | None], None]:
     try:
         return pkgutil.resolve_name(TARGETS[target])
     except ModuleNotFoundError as error:
+        extra = "gguf" if error.name == "gguf" else "torch"
         raise ValueError(
             f"--to {target} needs the package {error.name!r} for this source, and it is not "
-            "installed. Install jquant with the extra that provides it, such as 'torch'."
+            f"installed. Install jquant with the extra {extra!r}."
         ) from None
     except ImportError as error:
         raise ValueError(f"--to {target} cannot run: {error}") from None

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from jquant.cli.common import QUANT_HELP, json_option, load
+from jquant.cli.common import CALIBRATE_HELP, QUANT_HELP, json_option, load
 from jquant.utils.errors import printable
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.argument("model")
 @click.option("--text", type=_FILE, required=True, help="A text file to measure on.")
 @click.option("--quant", "configs", multiple=True, help=f"{QUANT_HELP} May be repeated.")
-@click.option("--calibrate", metavar="FILE|self", help="Calibrate each --quant on this text.")
+@click.option("--calibrate", metavar="quick|self|FILE", help=f"For each --quant. {CALIBRATE_HELP}")
 @click.option("--checkpoint", "saved", multiple=True, help="MODEL, quantized. May be repeated.")
 @click.option(
     "--windows",
@@ -95,7 +95,7 @@ def _check_options(
 
     if calibrate is not None and not configs:
         raise click.UsageError("--calibrate needs a --quant to calibrate.")
-    if calibrate not in (None, "self") and realpath(str(calibrate)) == realpath(text):
+    if calibrate not in (None, "quick", "self") and realpath(str(calibrate)) == realpath(text):
         raise click.UsageError("Calibrating on --text itself would flatter the result.")
     if plot is not None and not (configs or saved):
         raise click.UsageError("--plot needs a --quant or a --checkpoint to draw.")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from jquant.cli.common import QUANT_HELP, json_option, load
+from jquant.cli.common import CALIBRATE_HELP, QUANT_HELP, json_option, load
 from jquant.utils.errors import printable
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ sampling_options = _together(
     ),
 )
 model_options = _together(
+    click.option("--calibrate", metavar="quick|self|FILE", help=f"With --quant. {CALIBRATE_HELP}"),
     click.option(
         "--precision",
         type=click.Choice(["fast", "exact"]),

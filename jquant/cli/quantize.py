@@ -2,11 +2,12 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
 from jquant.cli.common import (
+    CALIBRATE_HELP,
     QUANT_HELP,
     json_option,
     load,
@@ -25,7 +26,7 @@ _CHOICE = "quant_config.json"
 @click.argument("model")
 @click.argument("out", type=click.Path(path_type=Path))
 @click.option("--quant", help=f"{QUANT_HELP}  [default: int4, or nf4 with --calibrate]")
-@click.option("--calibrate", metavar="FILE|self", help="Fit the weights to a text, or to its own.")
+@click.option("--calibrate", metavar="quick|self|FILE", help=CALIBRATE_HELP)
 @click.option(
     "--bits-per-weight",
     "bits",
@@ -43,39 +44,45 @@ def quantize(
 ) -> None:
     """Quantize MODEL, a Hugging Face name or a folder, into the folder OUT.
 
-    The model need not fit in memory, though with calibration the result must. Without it, a run
+    The model need not fit in memory, though to calibrate on text the result must. Otherwise, a run
     that is cut short is taken up again by the same command.
     """
     from jquant.models.conversion import convert
 
     if quant is not None and bits is not None:
         raise click.UsageError("--bits-per-weight chooses the schemes. Leave --quant out.")
+    if calibrate == "quick" and bits is not None:
+        raise click.UsageError(
+            "--bits-per-weight needs text, and 'quick' has none. Leave --calibrate out, or give "
+            "--quant instead."
+        )
     refuse_overwriting(model, out)
-    if calibrate is None and bits is None:
+    if quant is None:
+        quant = "int4" if calibrate is None else "nf4"
+    if calibrate in (None, "quick") and bits is None:
         with quantizing() as progress:
-            rows = convert(model, out, "int4" if quant is None else quant, progress)
+            rows = convert(model, out, quant, progress, quick=calibrate is not None)
     else:
         rows = _calibrated(model, out, quant, "self" if calibrate is None else calibrate, bits)
     print_summary(rows, as_json)
 
 
-def _calibrated(
-    model: str, out: Path, quant: str | None, corpus: Any, bits: float | None
-) -> list["Row"]:
+def _calibrated(model: str, out: Path, quant: str, corpus: str, bits: float | None) -> list["Row"]:
     from jquant.checkpoint import changes, destination, hub
     from jquant.models.calibration.mixed_precision import budget_for
     from jquant.params.report import rows
-    from jquant.utils.progress import showing_progress
+    from jquant.utils.progress import share_of
 
     destination.check(out)
     with changes.unchanged(model):
         files = hub.other_files(model)
-        if bits is not None:
-            with showing_progress("Measuring") as progress:
-                budget, corpus = budget_for(model, corpus, bits, progress)
-            quant = json.dumps(budget.config(bits), indent=2)
-            files[_CHOICE] = quant.encode()
-        lm = load(model, "nf4" if quant is None else quant, calibrate=corpus)
+        if bits is None:
+            lm = load(model, quant, calibrate=corpus)
+        else:
+            with quantizing() as progress:
+                budget = budget_for(model, corpus, bits, share_of(progress, 0.4))
+                lm = budget.fitted(bits, share_of(progress, 0.6))
+            files[_CHOICE] = json.dumps(budget.config(bits), indent=2).encode()
     lm._files = {**lm._files, **files}
     lm.save(out)
     return rows(lm)

@@ -20,6 +20,7 @@ from jquant.checkpoint.mapped import mapped
 from jquant.checkpoint.reader import Checkpoint
 from jquant.config.config import ConfigLike, QuantConfig, as_config
 from jquant.formats.plain import PlainTensor, Tensor
+from jquant.models.calibration.quick import check_quick, quick_reader
 from jquant.models.language_model import saved_files
 from jquant.models.weights import state_dict
 from jquant.models.weights.chunked import ChunkedReader, outline
@@ -38,14 +39,16 @@ def convert(
     config: ConfigLike,
     progress: Progress | None = None,
     keep_types: bool = False,
+    quick: bool = False,
 ) -> list[report.Row]:
     """Writes the model that `load_model(source, config).save(out)` would, and gives its summary.
 
     The source's other files go with it. With `keep_types`, 16-bit floats are not widened.
+    `quick` is `calibrate="quick"`.
     """
     destination.check(out)
     with changes.unchanged(source):
-        model = _convert(source, out, as_config(config), progress, keep_types)
+        model = _convert(source, out, as_config(config), progress, keep_types, quick)
     return _summary(model, mapped(Checkpoint(out)))
 
 
@@ -70,21 +73,29 @@ def is_supported(source: hub.Source) -> bool:
 
 
 def _convert(
-    source: hub.Source, out: Path, config: QuantConfig, progress: Progress | None, keep_types: bool
+    source: hub.Source,
+    out: Path,
+    config: QuantConfig,
+    progress: Progress | None,
+    keep_types: bool,
+    quick: bool,
 ) -> Architecture:
     fields = hub.model_config(source)
     with naming(f"The config of {source}"):
         model = read_architecture(fields)
     schemes = state_dict.plan(model, config)
     checkpoint = Checkpoint(hub.weights_path(source))
+    if quick:
+        check_quick(schemes, config._kv_cache)
     if cache := config._kv_cache or checkpoint.kv_cache:
         cache.check_fit(model.layers, model.kv_heads)
     files = hub.other_files(source) | saved_files(checkpoint.files(), any(schemes.values()), cache)
     destination.check(out, files)
     state = changes.snapshot(checkpoint.path.resolve())
-    job = repr([_versions(), SHARD_BYTES, state, metadata_for(files=files), schemes, keep_types])
+    options = SHARD_BYTES, schemes, keep_types, quick
+    job = repr([_versions(), state, metadata_for(files=files), options])
     with (
-        ChunkedReader(model, checkpoint, schemes, progress) as reader,
+        (quick_reader if quick else ChunkedReader)(model, checkpoint, schemes, progress) as reader,
         resumable.workplace(out, hashlib.sha256(job.encode()).hexdigest()) as folder,
     ):
         if checkpoint.origin is None:

@@ -197,7 +197,7 @@ class LanguageModel:
             The answer as text, without the prompt; or, for a list of prompts, a list of answers.
             A continuation keeps its first space, so that it can be added to the prompt.
 
-        Example:
+        Examples:
             >>> lm = jquant.load_model("tiny-llama", "int8")  # A folder, or a name on the Hub.
             >>> answer = lm.generate("Why is the sky blue?", max_new_tokens=4)
             >>> type(answer)

@@ -51,7 +51,8 @@ def load_model(
             splits the batch. Each process reads only what its own devices hold.
         precision, implementation: As in `jquant.matmul`, but fast by default.
         calibrate: Fits the weights to text: a file, a list of strings, token ids [windows, length],
-            or `"self"`, for text that the model writes.
+            or `"self"`, for text that the model writes. Those take minutes. `"quick"` takes seconds
+            and no text: it scales and rotates each layer's inputs, and about halves the loss.
         activations: Whether to round activations and the cache as another library's checkpoint
             asks. They otherwise stay float, which is more accurate.
         memory_budget: The most of the weights to keep on the device, in bytes or as `"2GB"`.
@@ -63,7 +64,7 @@ def load_model(
         A model with `params`, and the methods `generate`, `stream`, `chat`, `generate_ids`,
         `encode`, `decode`, `logits`, `apply`, `init_cache` and `save`.
 
-    Example:
+    Examples:
         >>> lm = jquant.load_model("tiny-llama", "int8")  # A folder, or a name on the Hub.
         >>> lm.params["model"]["layers_0"]["mlp"]["up_proj"]["kernel"]
         QuantArray(int8-g32-sym, float32[64, 64])

@@ -14,17 +14,21 @@ from jquant.formats.activations import Activations, check_blocks
 from jquant.formats.scheme import Scheme
 
 
-@functools.partial(jax.tree_util.register_dataclass, data_fields=["parts"], meta_fields=["how"])
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["parts"], meta_fields=["how", "folded"]
+)
 @dataclasses.dataclass(frozen=True)
 class Inputs:
     """An inputs part, before there is a packed weight to hold it. A pytree.
 
     Attributes:
         parts: Those of `spec.INPUT_PARTS` that there are, as float32 vectors [in], [1] or [out].
+        folded: Whether the layer before has taken over the parts, so that the weight holds none.
     """
 
     how: Activations
     parts: Mapping[str, jax.Array] = dataclasses.field(default_factory=dict)
+    folded: bool = False
 
     @jax.jit
     def map_inputs(self, x: jax.Array) -> jax.Array:
@@ -42,8 +46,9 @@ class Inputs:
 
     def attach(self, q: QuantArray) -> QuantArray:
         """Given `map_weight(w)` packed, the packed `w`."""
+        held = {} if self.folded else self.parts
         # A packed weight holds them as grids: [in, 1] or [1, 1], and [1, out].
-        parts = {n: p[:, None] if n.startswith("input") else p[None] for n, p in self.parts.items()}
+        parts = {n: p[:, None] if n.startswith("input") else p[None] for n, p in held.items()}
         return with_spec(dataclasses.replace(q, **parts), activations=self.how.stored())  # type: ignore[arg-type]
 
 

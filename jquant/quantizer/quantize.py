@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -56,7 +57,7 @@ def quantize(
     Raises:
         ValueError: If `w` holds NaN or infinity. Under `jit`, that group decodes as NaN instead.
 
-    Example:
+    Examples:
         >>> q = jquant.quantize(jnp.eye(64), "int8")
         >>> q
         QuantArray(int8-g32-sym, float32[64, 64])
@@ -99,6 +100,11 @@ def _as_weight(w: ArrayLike, axis: int) -> jax.Array:
     if is_packed(w):
         raise ValueError(
             f"{w!r} is packed already. Keep it as it is, or start from the float weight."
+        )
+    if isinstance(w, Mapping) or callable(w):
+        raise ValueError(
+            f"`quantize` packs one array, not a {type(w).__name__}. For a model, use "
+            "`quantize_function` or a `quantize_model`; for a tree of weights, `quantize_tree`."
         )
     w = jnp.asarray(w)
     if w.ndim < 2 or w.size == 0:

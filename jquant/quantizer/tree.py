@@ -69,7 +69,7 @@ def quantize_tree(
     Returns:
         A tree of the same structure, with a `QuantArray` for each weight that the config packs.
 
-    Example:
+    Examples:
         >>> params = {"dense": {"kernel": jnp.eye(64), "bias": jnp.zeros(64)}}
         >>> jquant.quantize_tree(params, "int8")["dense"]["kernel"]
         QuantArray(int8-g32-sym, float32[64, 64])
@@ -126,7 +126,7 @@ def quantize_layer(
         if scheme.rounding == "stochastic":
             key = jax.random.fold_in(jax.random.key(0) if key is None else key, _hash(name))
         pack = functools.partial(quantize, key=key if scheme.rounding == "stochastic" else None)
-        if scheme.activations is None or is_packed(weight):
+        if (scheme.activations is None and inputs is None) or is_packed(weight):
             return pack(weight, scheme, axis=axis)
         return quantize_with_inputs(jnp.asarray(weight), scheme, axis == -1, pack, inputs)
 

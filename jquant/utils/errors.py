@@ -40,7 +40,8 @@ def naming(subject: object) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ValueError(f"{printable(str(subject))}: {error}") from None
+        name = printable(str(subject))  # A model that is one layer has none.
+        raise ValueError(f"{name}: {error}" if name else str(error)) from None
 
 
 def printable(text: str, keep: str = "") -> str:

@@ -9,6 +9,16 @@ from jquant.utils.errors import printable
 Progress = Callable[[str, int, int], None]
 
 
+_WHOLE = 10**9
+
+
+def share_of(progress: Progress | None, share: float) -> Progress | None:
+    """For one stage of a job, which takes about this share of its time."""
+    if progress is None:
+        return None
+    return lambda name, size, total: progress(name, round(_WHOLE * share * size / total), _WHOLE)
+
+
 @contextmanager
 def showing_progress(title: str) -> Iterator[Progress]:
     """The bar appears at the first call, as a download before it draws bars of its own."""

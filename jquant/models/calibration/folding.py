@@ -47,17 +47,17 @@ def finish(lm: LanguageModel, config: QuantConfig, batches: Iterable[ArrayLike])
 def fold(model: Architecture, params: dict[str, Any]) -> dict[str, Any]:
     """Moves into each norm what all the layers that it feeds would do first."""
     flat = traverse_util.flatten_dict(params)
-    for norm, layers in _norms(model):
+    for norm, layers in norms_of(model):
         kernels = [flat.get((*layer, "kernel")) for layer in layers]  # A router has none.
         if all(map(is_packed, kernels)):
             if _agree(kernels, "input_shift"):
                 _fold_shift(flat, norm, layers)
             if _agree(kernels, "input_scale"):
-                _fold_scale(flat, norm, layers, family_of(model).norm_offset)
+                _fold_scale(model, flat, norm, layers)
     return traverse_util.unflatten_dict(flat)
 
 
-def _norms(model: Architecture) -> Iterator[tuple[Keys, list[Keys]]]:
+def norms_of(model: Architecture) -> Iterator[tuple[Keys, list[Keys]]]:
     """Each norm of the residual stream, with the layers that it feeds. It feeds nothing else."""
     places = {(info.role, info.block): info.keys[:-1] for info in tensor_infos(model)}
     fed = collections.defaultdict(list)
@@ -65,6 +65,14 @@ def _norms(model: Architecture) -> Iterator[tuple[Keys, list[Keys]]]:
         if (norm := ROLES[role].norm) and (norm, block) in places:
             fed[places[norm, block]].append(keys)
     yield from fed.items()
+
+
+def scale_norm(model: Architecture, flat: dict[Keys, Any], norm: Keys, scale: jax.Array) -> None:
+    """Changes the norm's parameters in `flat`, so that its result is multiplied by `scale`."""
+    offset = family_of(model).norm_offset
+    _update(flat, (*norm, "scale"), lambda own, by: (own + offset) * by - offset, scale)
+    if (*norm, "bias") in flat:
+        _update(flat, (*norm, "bias"), np.multiply, scale)
 
 
 def _agree(kernels: Sequence[Any], part: str) -> bool:
@@ -84,11 +92,11 @@ def _fold_shift(flat: dict[Keys, Any], norm: Keys, layers: Sequence[Keys]) -> No
         flat[*layer, "kernel"] = dataclasses.replace(q, input_shift=None, output_shift=None)
 
 
-def _fold_scale(flat: dict[Keys, Any], norm: Keys, layers: Sequence[Keys], offset: float) -> None:
+def _fold_scale(
+    model: Architecture, flat: dict[Keys, Any], norm: Keys, layers: Sequence[Keys]
+) -> None:
     scale = flat[*layers[0], "kernel"].input_scale
-    _update(flat, (*norm, "scale"), lambda own, by: (own + offset) * by - offset, scale[:, 0])
-    if (*norm, "bias") in flat:
-        _update(flat, (*norm, "bias"), np.multiply, scale[:, 0])
+    scale_norm(model, flat, norm, scale[:, 0])
     for layer in layers:
         q = flat[*layer, "kernel"]
         shift = None if q.input_shift is None else q.input_shift * scale

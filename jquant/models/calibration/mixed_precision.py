@@ -1,74 +1,84 @@
-"""Chooses a scheme for each layer of a language model, to fit a size."""
+"""`--bits-per-weight`: the best language model of a size, with a scheme for each layer."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jquant.architectures.registry import read_architecture
-from jquant.calibration.sensitivity import predicted_costs
+from jquant.architectures.tensors import KINDS, tensor_infos
+from jquant.calibration.fitting import calibrate
+from jquant.calibration.joint import packed_bytes
+from jquant.calibration.sensitivity import Sensitivity, sensitivity_of
 from jquant.checkpoint import hub
 from jquant.checkpoint.reader import Checkpoint
 from jquant.config import native
 from jquant.config.config import as_config
 from jquant.config.rules import Rule
 from jquant.formats.scheme import Scheme
-from jquant.models.calibration.calibrate import FloatModel, calibration_windows
+from jquant.models.calibration.calibrate import calibration_windows, language_model
+from jquant.models.calibration.floats import FloatModel
+from jquant.models.calibration.folding import fold, norms_of
 from jquant.models.calibration.texts import Corpus
+from jquant.models.language_model import LanguageModel
 from jquant.models.weights import state_dict
-from jquant.quantizer.quantize import quantize
-from jquant.tracing.members import Weight
 from jquant.utils.errors import naming
-from jquant.utils.progress import Progress
+from jquant.utils.progress import Progress, share_of
 
 # 8-bit scales lose next to nothing, and the bits that they free do more good in the codes.
 LADDER = tuple(
     dataclasses.replace(Scheme.parse(name), double_quant=256)
-    for name in ("int2", "int3", "nf4", "int5", "int6", "int8")
+    for name in ("lloyd2", "lloyd3", "iq4", "int5", "int6", "int8")
 )
 _WINDOWS = 8
 
 
 class Budget(NamedTuple):
-    """What each rung of the ladder would cost a model's matrices, in KL divergence and in bytes.
+    """What each rung of the ladder would cost a model's matrices, on some windows of tokens."""
 
-    Attributes:
-        costs: [matrices, rungs].
-        vectors: The parameters that stay float, and count toward the size.
-    """
+    floats: FloatModel
+    windows: np.ndarray
+    sensitivity: Sensitivity
+    files: Mapping[str, bytes]
 
-    matrices: Sequence[Weight]
-    costs: np.ndarray
-    vectors: Sequence[jax.Array]
+    def schemes(self, bits: float) -> dict[str, Scheme]:
+        """By layer, those that lose least, if the whole model is to take so many bits a weight."""
+        matrices = self.floats.weights
+        rungs = allocate(self.sensitivity.costs, _sizes(self.floats), _room(self.floats, bits))
+        return {matrix.name: LADDER[rung] for matrix, rung in zip(matrices, rungs, strict=True)}
 
     def config(self, bits: float) -> dict[str, Any]:
-        sizes = _sizes(self.matrices)
-        rungs = allocate(self.costs, sizes, _room(self.matrices, self.vectors, bits))
-        pairs = zip(self.matrices, rungs, strict=True)
-        return native.write([Rule(matrix.name, LADDER[rung]) for matrix, rung in pairs])
+        return native.write([Rule(name, scheme) for name, scheme in self.schemes(bits).items()])
+
+    def fitted(self, bits: float, progress: Progress | None = None) -> LanguageModel:
+        """The model with those schemes, calibrated as well as jquant can."""
+        floats, schemes = self.floats, list(self.schemes(bits).values())
+        batches, couplings = list(self.windows[:, None]), self.sensitivity.couplings
+        packed = calibrate(floats, floats.weights, schemes, batches, None, progress, couplings)
+        params = fold(floats.model, floats.params(packed))
+        return language_model(floats.model, params, "fast", self.files)
 
 
 def budget_for(
     source: hub.Source, corpus: Corpus, bits: float = 8, progress: Progress | None = None
-) -> tuple[Budget, np.ndarray]:
-    """The model's budget, and the corpus as token ids. Raises at once if `bits` is too few."""
+) -> Budget:
+    """Raises at once if `bits` is too few."""
     with naming(f"The config of {source}"):
         model = read_architecture(hub.model_config(source))
     tensors = Checkpoint(hub.weights_path(source))
     if "quantization_config" in tensors.config:
         raise ValueError(f"{source} is quantized already. Start from the float model.")
     floats = FloatModel(model, tensors, state_dict.plan(model, as_config("int8")))
-    vectors = list(floats.others.values())
-    _room(floats.weights, vectors, bits)
-    windows = calibration_windows(corpus, model, tensors)
+    _room(floats, bits)
+    writing = 0.25 if isinstance(corpus, str) and corpus == "self" else 0
+    windows = calibration_windows(corpus, model, tensors, share_of(progress, writing))
     batches = list(windows[:: -(-len(windows) // _WINDOWS), None])
-    costs = predicted_costs(floats, floats.weights, batches, LADDER, progress)
-    return Budget(floats.weights, costs, vectors), windows
+    sensitivity = sensitivity_of(
+        floats, floats.weights, batches, LADDER, share_of(progress, 1 - writing)
+    )
+    return Budget(floats, windows, sensitivity, tensors.listed_files() | tensors.files())
 
 
 def allocate(costs: np.ndarray, sizes: np.ndarray, limit: float) -> np.ndarray:
@@ -84,11 +94,12 @@ def allocate(costs: np.ndarray, sizes: np.ndarray, limit: float) -> np.ndarray:
         chosen[row] = column
 
 
-def _room(matrices: Sequence[Weight], vectors: Sequence[jax.Array], bits: float) -> float:
-    """The bytes that the matrices may take."""
+def _room(floats: FloatModel, bits: float) -> float:
+    """The bytes that the matrices' codes and scales may take."""
+    matrices, vectors = floats.weights, floats.others.values()
     count = sum(each.like.size for each in matrices) + sum(each.size for each in vectors)
-    taken = sum(each.nbytes for each in vectors)
-    least = math.ceil(800 * (_sizes(matrices)[:, 0].sum() + taken) / count) / 100
+    taken = sum(each.nbytes for each in vectors) + _input_scale_bytes(floats)
+    least = math.ceil(800 * (_sizes(floats)[:, 0].sum() + taken) / count) / 100
     if not least <= bits < math.inf:
         raise ValueError(
             f"{bits:g} bits a weight cannot be met. Give a number from {least} up, which is the "
@@ -97,11 +108,15 @@ def _room(matrices: Sequence[Weight], vectors: Sequence[jax.Array], bits: float)
     return bits * count / 8 - taken
 
 
-def _sizes(matrices: Sequence[Weight]) -> np.ndarray:
-    return np.array([[_nbytes(m.size, scheme) * m.members for scheme in LADDER] for m in matrices])
+def _input_scale_bytes(floats: FloatModel) -> int:
+    """Of the layers whose scales no norm will take over."""
+    kernels = {info.keys[:-1]: info for info in tensor_infos(floats.model) if info.kind in KINDS}
+    fed = [layers for _, layers in norms_of(floats.model) if kernels.keys() >= set(layers)]
+    folded = {kernels[keys].layer for layers in fed for keys in layers}
+    return sum(4 * m.size[0] * m.members for m in floats.weights if m.name not in folded)
 
 
-@functools.cache
-def _nbytes(size: Sequence[int], scheme: Scheme) -> int:
-    like = jax.ShapeDtypeStruct(size, jnp.float32)
-    return jax.eval_shape(functools.partial(quantize, scheme=scheme), like).nbytes
+def _sizes(floats: FloatModel) -> np.ndarray:
+    return np.array(
+        [[packed_bytes(*m.size, each) * m.members for each in LADDER] for m in floats.weights]
+    )

@@ -11,6 +11,7 @@ import numpy as np
 from jquant.models.generation.requests import checked_ids
 from jquant.models.generation.tokenizer import Tokenizer
 from jquant.models.language_model import LanguageModel
+from jquant.utils.progress import Progress
 from jquant.utils.textfiles import read_text
 
 # A file, a list of texts, or token ids [windows, length].
@@ -18,7 +19,8 @@ Corpus = str | os.PathLike[str] | Sequence[str] | np.ndarray
 
 WINDOW = 512
 _FEWEST_TOKENS = 16
-_SEQUENCES_AT_ONCE = 16
+_AT_ONCE = 16
+_PIECE, _WARM = 64, 1.2
 # The characters that are tokenized at once, in over a hundred times as many bytes.
 _SLICE = 2**20
 
@@ -35,8 +37,8 @@ def checked_windows(corpus: Any, vocabulary: int, context: int) -> np.ndarray:
         ids = np.array(None)
     if ids.ndim != 2 or ids.dtype.kind not in "iu" or not ids.size or ids.shape[1] > context:
         raise ValueError(
-            f"Cannot calibrate on {corpus!r:.80}. Give 'self', a text file, a list of strings, or "
-            f"token ids [windows, length], with a length of up to {context}."
+            f"Cannot calibrate on {corpus!r:.80}. Give 'quick', 'self', a text file, a list of "
+            f"strings, or token ids [windows, length], with a length of up to {context}."
         )
     return checked_ids(ids, vocabulary)
 
@@ -85,17 +87,32 @@ def spread(windows: np.ndarray, count: int) -> np.ndarray:
 
 
 def written_by(
-    lm: LanguageModel, count: int, length: int, vocabulary: int, start: Sequence[int] = ()
+    lm: LanguageModel, count: int, length: int, start: Sequence[int], progress: Progress | None
 ) -> np.ndarray:
-    """Samples of the model's own distribution. After `start`, a random token sets the subject."""
-    subjects = np.random.default_rng(0).integers(vocabulary, size=(count, 1), dtype=np.int32)
-    firsts = _led_by(start, subjects)
-    groups = np.split(firsts, range(_SEQUENCES_AT_ONCE, count, _SEQUENCES_AT_ONCE))
-    rest = [
-        lm.generate_ids(group, length - firsts.shape[1], temperature=1.0, seed=seed)
-        for seed, group in enumerate(groups)
-    ]
-    return np.hstack([firsts, np.vstack(rest)])
+    """Samples of the model's own distribution. After `start`, a random token sets each subject.
+
+    Every other pair of windows is made of short pieces at a higher temperature. They have more
+    subjects and rarer words, as people's text does, and end before they can turn to nonsense.
+    """
+    subjects, size = np.random.default_rng(0), length - len(start)
+    is_varied = np.arange(count) % 4 >= 2  # Calibration compares the even windows with the odd.
+
+    def windows(count: int, piece: int, temperature: float) -> np.ndarray:
+        pieces, written = count * -(-size // piece), []
+        firsts = subjects.integers(lm._model.vocabulary, size=(pieces, 1), dtype=np.int32)
+        for seed, own in enumerate(np.split(firsts, range(_AT_ONCE, pieces, _AT_ONCE))):
+            rest = lm.generate_ids(
+                _led_by(start, own), piece - 1, temperature=temperature, seed=seed
+            )
+            written.append(np.hstack([own, rest]))
+            if progress is not None:
+                progress("writing text", written[-1].size, len(is_varied) * size)
+        return np.vstack(written).reshape(count, -1)[:, :size]
+
+    ids = np.empty((count, size), np.int32)
+    ids[~is_varied] = windows((~is_varied).sum(), size, 1.0)
+    ids[is_varied] = windows(is_varied.sum(), min(_PIECE, size), _WARM)
+    return _led_by(start, ids)
 
 
 def _led_by(start: Sequence[int], windows: np.ndarray) -> np.ndarray:

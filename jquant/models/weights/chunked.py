@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -21,6 +21,7 @@ from jquant.formats.plain import PlainTensor, Tensor
 from jquant.formats.scheme import FOREIGN_METHODS, Scheme
 from jquant.models.weights import state_dict
 from jquant.models.weights.readers import readers_of
+from jquant.quantizer.inputs import Inputs
 from jquant.quantizer.quantize import chunk_width
 from jquant.utils import system
 from jquant.utils.errors import naming
@@ -28,6 +29,18 @@ from jquant.utils.progress import Progress
 
 # The most float weights that one thread holds.
 CHUNK_WEIGHTS = 2**22
+
+
+class Preparation(NamedTuple):
+    """What calibration has found, for the quantizer to apply.
+
+    Attributes:
+        inputs: By layer, the inputs part of each of its matrices.
+        vectors: By name, the norms' tensors that take the place of the checkpoint's.
+    """
+
+    inputs: Mapping[str, Sequence[Inputs]] = {}
+    vectors: Mapping[str, np.ndarray] = {}
 
 
 class ChunkedReader:
@@ -39,10 +52,12 @@ class ChunkedReader:
         tensors: Mapping[str, Tensor],
         schemes: Mapping[str, Scheme | None],
         progress: Progress | None,
+        preparation: Preparation = Preparation(),  # noqa: B008
     ) -> None:
         self.infos = tensor_infos(model)
         self._readers = readers_of(model, self.infos, mapped(tensors))
-        self._schemes = schemes
+        self._readers |= {name: _constant(vector) for name, vector in preparation.vectors.items()}
+        self._schemes, self._inputs = schemes, preparation.inputs
         self._progress, self._total = progress, sum(math.prod(info.shape) for info in self.infos)
         # A tensor's thread waits for those of its chunks, so they cannot share a pool.
         threads = min(system.thread_count(), 8)
@@ -71,7 +86,7 @@ class ChunkedReader:
         read, scheme = self.stored(info), self.scheme(info)
         if scheme is not None and isinstance(read(), np.ndarray) and _separable(info, scheme):
             return _constant(self._in_chunks(info, scheme, read))
-        read = read if scheme is None else _constant(_quantized(info, read(), scheme))
+        read = read if scheme is None else _constant(self._quantized(info, read(), scheme))
         self.report(info)
         return read
 
@@ -92,12 +107,19 @@ class ChunkedReader:
     ) -> PlainTensor:
         def chunk(rows: tuple[int, int]) -> PlainTensor:
             name = f"{info.name}, counting from row {rows[0]}" if rows[0] else info.name
-            part = info._replace(shape=(rows[1] - rows[0], info.shape[1]))
-            tensor = _quantized(part._replace(name=name), take_rows(read(), *rows), scheme)
-            self.report(part)
+            tensor = self._quantized(info, take_rows(read(), *rows), scheme, name)
+            self.report(info._replace(shape=tensor.shape))
             return tensor
 
         return join_rows(self._chunks.map(chunk, _chunk_bounds(scheme, *info.shape)), info.shape[0])
+
+    def _quantized(
+        self, info: TensorInfo, tensor: Tensor, scheme: Scheme, name: str = ""
+    ) -> PlainTensor:
+        """The tensor; or some of its rows, which errors are to call by this name."""
+        part = info._replace(name=name, shape=tensor.shape) if name else info
+        param = state_dict.to_param(part, tensor, scheme, self._inputs.get(info.layer, ()))
+        return to_plain(state_dict.turned(info, param))
 
 
 def row_bounds(rows: int, step: int, unit: int) -> list[tuple[int, int]]:
@@ -122,11 +144,6 @@ def outline(tensor: Tensor) -> Any:
 
 def _constant(tensor: Tensor) -> Callable[[], Tensor]:
     return lambda: tensor
-
-
-def _quantized(info: TensorInfo, tensor: Tensor, scheme: Scheme) -> PlainTensor:
-    param = state_dict.to_param(info, tensor, scheme)
-    return to_plain(state_dict.turned(info, param))
 
 
 def _chunk_bounds(scheme: Scheme, rows: int, inputs: int) -> list[tuple[int, int]]:

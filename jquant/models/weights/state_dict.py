@@ -1,7 +1,7 @@
 """Between a checkpoint's tensors and a model's parameters."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -17,7 +17,7 @@ from jquant.architectures.tensors import (
     tensor_infos,
     ties_of,
 )
-from jquant.array import from_plain, is_packed
+from jquant.array import QuantArray, from_plain, is_packed
 from jquant.checkpoint import joining
 from jquant.checkpoint.experts import FloatStack
 from jquant.checkpoint.mapped import mapped
@@ -33,6 +33,7 @@ from jquant.models.placement.mesh import Split
 from jquant.models.weights.readers import readers_of, stored_names
 from jquant.params import sharded_reading
 from jquant.params.storage import to_tensor
+from jquant.quantizer.inputs import Inputs
 from jquant.quantizer.tree import quantize_layer
 from jquant.utils import system
 from jquant.utils.errors import naming
@@ -107,19 +108,24 @@ def turned(info: TensorInfo, weight: Any) -> Any:
     return weight.mT if isinstance(weight, np.ndarray | jax.Array) else weight.T
 
 
-def to_param(info: TensorInfo, tensor: Any, scheme: Scheme | None) -> Any:
+def to_param(
+    info: TensorInfo, tensor: Any, scheme: Scheme | None, inputs: Sequence[Inputs] = ()
+) -> Any:
+    """Any `inputs` are those that calibration found, one for each matrix."""
     with naming(info.name):
         weight: Any = from_plain(tensor) if isinstance(tensor, PlainTensor) else tensor
         check_tensor(info, weight)
     axis = -2 if info.kind == "conv1d" else -1
     if scheme is None:
         return turned(info, np.asarray(weight) if isinstance(weight, FloatStack) else weight)
+
+    def pack(name: str, matrix: Any, member: int = 0) -> QuantArray:
+        return quantize_layer(name, matrix, scheme, axis, None, inputs[member] if inputs else None)
+
     if is_packed(weight) or not info.is_stack:
-        return turned(info, quantize_layer(info.name, weight, scheme, axis))
+        return turned(info, pack(info.name, weight))
     # A layer's float experts may be gigabytes.
-    each = (
-        quantize_layer(f"{info.name}.{n}", weight[n], scheme, axis) for n in range(info.shape[0])
-    )
+    each = (pack(f"{info.name}.{n}", weight[n], n) for n in range(info.shape[0]))
     return turned(info, jax.tree.map(lambda *parts: np.stack(parts), *each))
 
 

@@ -9,9 +9,10 @@ import torch
 import jquant
 from jquant.array.views import View
 from jquant.bench.layers import errors_by_layer
-from jquant.calibration.sensitivity import predicted_costs
+from jquant.calibration.sensitivity import sensitivity_of
 from jquant.models.calibration import mixed_precision, texts
 from jquant.models.generation.tokenizer import Tokenizer
+from jquant.params.report import rows
 from jquant.tracing.members import Weight
 from tests.tiny_models import letter_tokenizer, logits, save_tiny
 
@@ -78,12 +79,13 @@ def test_a_size_becomes_an_ordinary_config(tiny, run, tmp_path, monkeypatch):
     command = "quantize", folder, out, "--calibrate", folder / "text.txt", "--json"
     summary = json.loads(run(*command, "--bits-per-weight", 5)[1])
     assert 4.6 < 8 * summary["bytes"] / summary["weights"] <= 5
-    config = out / "quant_config.json"
-    assert jquant.summary(jquant.load_model(folder, config)) == jquant.summary(
-        jquant.load_model(out)
-    )
+    ours, plain = jquant.load_model(out), jquant.load_model(folder, out / "quant_config.json")
+    assert [row.scheme for row in rows(ours)] == [row.scheme for row in rows(plain)]
+    ids = np.reshape(letter_tokenizer().encode(TEXT[::-1]).ids[:128], (2, 64))
+    found = [divergence(lm.logits(ids), logits(tiny[1], ids)) for lm in (ours, plain)]
+    assert found[0] < 0.7 * found[1]
     code, _, err = run(*command, "--bits-per-weight", 2)
-    assert (code, "2 bits a weight cannot be met. Give a number from 3.66" in err) == (1, True)
+    assert (code, "2 bits a weight cannot be met. Give a number from 3." in err) == (1, True)
 
 
 def test_predicted_costs_are_near_the_measured_ones():
@@ -95,7 +97,7 @@ def test_predicted_costs_are_near_the_measured_ones():
     weights = [Weight("w", "linear", like, lambda w=w: w, view) for w in arrays]
     batches = list(RNG.normal(size=(32, 1, 64, 64)).astype(np.float32))
     scheme = jquant.Scheme.parse("int3")
-    costs = predicted_costs(model, weights, batches, [scheme])[:, 0]
+    costs = sensitivity_of(model, weights, batches, [scheme]).costs[:, 0]
     for index, cost in enumerate(costs):
         changed = list(arrays)
         changed[index] = jquant.dequantize(jquant.quantize(arrays[index], scheme))

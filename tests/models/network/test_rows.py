@@ -86,6 +86,7 @@ def test_a_cache_with_gaps_from_an_earlier_release_goes_on(pair):
         assert relative_error(got, logits(reference, [A[:8]])[:, length:]) < 1e-5
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("kind", ["qwen3", "gpt2", "granitemoe"])
 def test_a_rows_logits_are_the_same_bits_in_any_batch_and_any_chunks(kind, tmp_path):
     """Wide enough that XLA would sum the batch's norms in another way."""
