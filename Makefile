@@ -1,4 +1,4 @@
-# Each target sets up what it needs in .venv, at the versions in locks/. PYTHON is 3.11 to 3.14.
+# Each target sets up what it needs in .venv, at the versions in locks/. PYTHON is 3.11 or later.
 PYTHON ?= python3
 VENV = .venv
 BIN = $(VENV)/bin
@@ -7,12 +7,16 @@ PINS = --constraint locks/main.txt --build-constraint locks/build.txt
 CPP = $(wildcard jquant/cpu/*.cc jquant/cpu/core/* tests/cpu/*.cc)
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PROMPT ?= Why is the sky blue?
-DEMO = build/demo/$(notdir $(MODEL))-int4
+DEMO = build/demo/$(notdir $(MODEL))-int4-quick
 
-.PHONY: demo test lint format bench lock test-latest test-install test-core test-sanitizers test-arm
+# Many tests start Python anew, which without bytecode would compile every import each time.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-quick lint format docs bench lock
+.PHONY: test-floors test-latest test-install test-core test-sanitizers test-arm
 
 demo: $(VENV)/installed
-	@test -d $(DEMO) || $(BIN)/jquant quantize $(MODEL) $(DEMO) --quant int4
+	@test -d $(DEMO) || $(BIN)/jquant quantize $(MODEL) $(DEMO) --quant int4 --calibrate quick
 	$(BIN)/jquant generate $(DEMO) --prompt "$(PROMPT)"
 
 # Most tests' time goes into compiling tiny programs, so XLA is told not to optimize its CPU code,
@@ -20,13 +24,18 @@ demo: $(VENV)/installed
 QUICK_XLA = XLA_FLAGS="--xla_backend_optimization_level=0 $(OLD_EMITTERS)"
 OLD_EMITTERS = $$(ls $(VENV)/lib/*/site-packages | grep -q ^jaxlib-0.10 \
 	&& echo --xla_cpu_use_fusion_emitters=false)
-# Real models and the docs are quicker with XLA's defaults, and one test is of their last bits.
-OPTIMIZED = hub or test_docs.py or same_bits_in_any_batch
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto $(ARGS)
+# Formats, the quantizer, the ops and their kernels, the transform, the Flax layers, and files.
+CORE_TESTS = $(addprefix tests/,formats config quantizer array cpu params transform linen nnx \
+	test_flax_layers.py test_golden.py)
 
+# tests/conftest.py deals the tests to the two passes. ARGS may leave one with none, which gives 5.
 test: $(VENV)/group-test
-	$(QUICK_XLA) $(PYTEST) --dist loadfile --no-loadscope-reorder -k "not ($(OPTIMIZED))"
-	$(PYTEST) --dist worksteal -k "$(OPTIMIZED)"
+	$(QUICK_XLA) $(PYTEST) --xla quick --dist loadfile --no-loadscope-reorder || test $$? = 5
+	$(PYTEST) --xla optimized --dist worksteal || test $$? = 5
+
+test-quick: $(VENV)/group-test
+	$(QUICK_XLA) $(PYTEST) --dist loadfile $(CORE_TESTS)
 
 # mypy needs torch. One pip at a time, even under -j.
 lint: $(VENV)/group-test
@@ -40,6 +49,12 @@ lint: $(VENV)/group-test
 format: $(VENV)/group-lint
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CPP)
+
+# The pages lie as in the checkout, so that their links hold in both.
+docs: $(VENV)/group-docs
+	rm -rf build/manual && mkdir -p build/manual/tests
+	cp -R README.md LICENSE docs examples build/manual && cp tests/api.txt build/manual/tests
+	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/group-bench
 	mkdir -p build/benchmarks
@@ -61,10 +76,21 @@ lock:
 	$(PYTHON) -m venv .venv-lock
 	.venv-lock/bin/pip install -q uv
 	$(LOCK) --python-version 3.11 -o locks/main.txt pyproject.toml \
-		--group installers --group test --group lint
+		--group installers --group test --group lint --group docs
 	$(LOCK) --python-version 3.11 -o locks/build.txt --group build
 	$(LOCK) --python-version 3.12 -o locks/gpu-oldest.txt pyproject.toml --group gpu-oldest
 	$(LOCK) --python-version 3.12 -o locks/gpu-newest.txt pyproject.toml --group gpu-newest
+
+# Not in CI, as each torch is gigabytes: the oldest versions that pyproject.toml allows, a pair from
+# between, and the newest. One wheel serves all three.
+WITH_VERSIONS = tests/versions.sh $(1) dist/jquant-*.whl "$(2)" -m "not hub" \
+	$(CORE_TESTS) tests/torch_bridge tests/test_saved.py
+
+test-floors: $(VENV)/group-installers
+	$(BIN)/uv build -q --clear --python $(VENV)
+	$(call WITH_VERSIONS,$(PYTHON),--resolution lowest-direct)
+	$(call WITH_VERSIONS,$(PYTHON),torch==2.11.0 transformers==5.17.0)
+	$(call WITH_VERSIONS,$(PYTHON_312),)
 
 # Not in CI, as any release can break it. What a user's install gets today must import. Then the
 # tests run on the newest jax and flax, even past pyproject.toml's bound, to show if it can move.
@@ -96,16 +122,17 @@ core-%:
 	$(MAKE) -s -C build/core-$* check_core
 	$(RUN_$*) build/core-$*/check_core
 
-# The pip of a new environment may be too old to know --build-constraint.
+# The pip of a new environment may be too old to know --build-constraint. Most of what it installs
+# is never imported, so it is not compiled.
 $(VENV)/installed: pyproject.toml $(LOCKS) CMakeLists.txt $(CPP)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q --constraint locks/main.txt pip
-	$(BIN)/pip install -q $(PINS) -e .
+	$(BIN)/pip install -q --no-compile $(PINS) -e .
 	@touch $@
 
 .PRECIOUS: $(VENV)/group-%
 $(VENV)/group-%: $(VENV)/installed
-	$(BIN)/pip install -q $(PINS) --group $*
+	$(BIN)/pip install -q --no-compile $(PINS) --group $*
 	@touch $@
 
 include gpu.mk

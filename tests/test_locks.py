@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 RUNTIME = PROJECT["project"]["dependencies"]
-PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
+PYTHONS = ["3.11", "3.12", "3.13", "3.14", "3.15"]
 
 
 def groups(*names):
@@ -20,7 +20,7 @@ def groups(*names):
 
 
 WANTED = {
-    "main": [*RUNTIME, *groups("installers", "test", "lint")],
+    "main": [*RUNTIME, *groups("installers", "test", "lint", "docs")],
     "build": [*PROJECT["build-system"]["requires"], *groups("build")],
     "gpu-oldest": [*RUNTIME, *groups("gpu-oldest")],
     "gpu-newest": [*RUNTIME, *groups("gpu-newest")],

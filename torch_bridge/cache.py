@@ -5,6 +5,7 @@ of floats, so sliding windows, beam search and the like work as they do on any t
 """
 
 import dataclasses
+import functools
 import inspect
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch_bridge.inputs import rounded, to_codes
 
 _CODE_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 _PEAK_BYTES = 4
+_signature = functools.cache(inspect.signature)
 
 
 def attention_layers(model: nn.Module) -> list[Any]:
@@ -23,7 +25,7 @@ def attention_layers(model: nn.Module) -> list[Any]:
 
     def attends(module: nn.Module) -> bool:
         numbered = isinstance(getattr(module, "layer_idx", None), int)
-        return numbered and "cache" in inspect.signature(module.forward).parameters
+        return numbered and bool(cache_keyword(module))
 
     return [m for m in model.modules() if attends(m) and sum(map(attends, m.modules())) == 1]
 
@@ -56,7 +58,14 @@ def round_cache(model: nn.Module, rounding: CacheRounding) -> None:
 
 
 def _stand_in(layer: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-    return args, kwargs | {"cache": _Rounder(kwargs.get("cache"), layer._kv_rounding)}
+    name = cache_keyword(layer)
+    return args, kwargs | {name: _Rounder(kwargs.get(name), layer._kv_rounding)}
+
+
+def cache_keyword(layer: nn.Module) -> str:
+    """By which it takes the cache, if it does. transformers has renamed that."""
+    names = _signature(type(layer).forward).parameters
+    return next((name for name in ("cache", "past_key_values") if name in names), "")
 
 
 @dataclasses.dataclass

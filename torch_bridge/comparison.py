@@ -71,7 +71,7 @@ def compare(packed: nn.Module, floats: nn.Module, batches: Iterable[Any]) -> Com
         `layers` maps names, in the order of running, to each layer's `scheme`, its `own` error on
         the float model's inputs, and the error that has `accumulated` at its output.
 
-    Example:
+    Examples:
         >>> import copy
         >>> floats = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 8))
         >>> packed = torch_bridge.quantize_model(copy.deepcopy(floats), "int8")

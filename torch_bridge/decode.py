@@ -67,9 +67,10 @@ def _codes(words: Tensor, bits: int, ids: Tensor | None) -> Tensor:
     panels = layout.split_panels(words, bits)
     if ids is None:
         lanes = panels.transpose(-3, -2).flatten(-2)
-    else:
-        lanes = panels[:, ids // PANEL, :, ids % PANEL].permute(1, 2, 0)
-    return layout.unpack_blocks(lanes, bits, shifts).flatten(-3, -2)
+        return layout.unpack_blocks(lanes, bits, shifts).flatten(-3, -2)
+    # The ids lead, since torch 2.11 cannot export a reshape whose last size is symbolic.
+    lanes = panels[:, ids // PANEL, :, ids % PANEL][..., None]
+    return layout.unpack_blocks(lanes, bits, shifts).flatten(1).T
 
 
 def _values(codes: Tensor, scheme: Scheme) -> Tensor:
@@ -93,4 +94,4 @@ def _repeat(grid: Tensor, times: int, length: int, axis: int) -> Tensor:
     """Spreads tiles over `length` weights. A lone tile is left to broadcast."""
     if times == 1 or grid.shape[axis] == 1:
         return grid
-    return grid.repeat_interleave(times, axis).narrow(axis, 0, length)
+    return grid.index_select(axis, torch.arange(length, device=grid.device) // times)

@@ -33,7 +33,7 @@ def dequantize_model(module: Model) -> Model:
     Returns:
         `module` itself.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Sequential(torch_bridge.QuantLinear(64, 16, scheme="int4"))
         >>> torch_bridge.dequantize_model(model)[0]
         Linear(in_features=64, out_features=16, bias=True)

@@ -41,8 +41,11 @@ def read_form(text: str) -> Form:
 
 
 @functools.lru_cache(maxsize=1024)
-def without_inputs(text: str) -> str:
-    """The form of the weight as it is stored. The parts that it leaves out are the last ones."""
+def without_inputs(text: str, rotating: bool = False) -> str:
+    """The form of the weight as it is stored. The parts that it leaves out are the last ones.
+
+    If the core is `rotating` the inputs, it keeps its Hadamard blocks.
+    """
     spec, size, names = read_form(text)
     kept = [name for name in names if name not in (*INPUT_PARTS, *ADAPTER)]
-    return write_form(spec._replace(activations=None), size, kept)
+    return write_form(spec if rotating else spec._replace(activations=None), size, kept)

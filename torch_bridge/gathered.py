@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jquant.cpu import describe
 from torch_bridge import core, ops
 from torch_bridge.decode import decode
 from torch_bridge.form import read_form, without_inputs
@@ -41,13 +42,23 @@ def _gathered(
     ops.checked_options(precision, implementation)
     ops.check_input(x, parts[0], form)
     _check_index(x, index, parts[0])
-    if without_inputs(form) == form and ops.uses_core(x, form, implementation):
-        return core.gathered(x.float(), index, parts, form, precision == "fast").to(x.dtype)
+    if _is_one_call(form) and ops.uses_core(x, form, implementation):
+        rows, is_scaled = x.float(), read_form(form).names[-1] == "input_scale"
+        rows = rows * parts[-1][index, :, 0] if is_scaled else rows
+        weight = parts[: len(parts) - is_scaled], without_inputs(form, rotating=True)
+        return core.gathered(rows, index, *weight, precision == "fast").to(x.dtype)
 
     def product(rows: Tensor, member: int) -> Tensor:
         return ops.linear(rows, None, _member(parts, member), form, precision, implementation)
 
     return by_member(x, index, read_form(form).size[1], product)
+
+
+def _is_one_call(form: str) -> bool:
+    """Whether the inputs need at most a scale, and a rotation that the core can make."""
+    spec, _, names = read_form(form)
+    others = set(names) - {*read_form(without_inputs(form)).names, "input_scale"}
+    return not others and (spec.activations is None or describe.rotates(spec, names))
 
 
 def _member(parts: Sequence[Tensor], member: int) -> list[Tensor]:

@@ -46,7 +46,7 @@ def to_torch(tree: Any) -> Any:
         The tree with a tensor for each array. A `QuantArray` becomes a read-only tensor that is
         still packed. An array that is there twice stays one, and other leaves stay as they are.
 
-    Example:
+    Examples:
         >>> weight = torch_bridge.to_torch(jquant.quantize(jnp.eye(64), "int8"))
         >>> (torch.ones(2, 64) @ weight).shape
         torch.Size([2, 64])
@@ -66,7 +66,7 @@ def to_jax(tree: Any) -> Any:
         The tree with a JAX array for each tensor, and a `QuantArray` for each packed one. 64-bit
         values, which JAX would narrow by default, become NumPy arrays.
 
-    Example:
+    Examples:
         >>> layer = torch_bridge.QuantLinear(64, 16, scheme="int4")
         >>> torch_bridge.to_jax(layer.weight)
         QuantArray(int4-g32-sym, float32[16, 64])
@@ -149,11 +149,14 @@ def _array_to_torch(array: Any) -> Tensor:
             f"{array!r:.80} has no plain values to give torch. Convert outside of jit, and take "
             "a key's bits with jax.random.key_data."
         )
-    torch_dtype(array.dtype)
+    dtype = torch_dtype(array.dtype)
     if isinstance(array, jax.Array) and len(array.devices()) == 1:
         (device,) = array.devices()
         if device.platform == "cpu" or (device.platform == "gpu" and torch.cuda.is_available()):
-            return torch.from_dlpack(array.block_until_ready())
+            try:
+                return torch.from_dlpack(array.block_until_ready())
+            except RuntimeError:  # Older torch knows no 8-bit floats in DLPack.
+                return torch.from_dlpack(array.view(np.uint8).block_until_ready()).view(dtype)
     return from_numpy(np.asarray(array))
 
 

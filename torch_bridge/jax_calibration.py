@@ -17,7 +17,7 @@ from jquant.formats.scheme import Scheme, needs_data
 from jquant.quantizer.inputs import Inputs
 from jquant.utils.errors import naming
 from torch_bridge.batches import as_call, evaluating
-from torch_bridge.cache import attention_layers
+from torch_bridge.cache import attention_layers, cache_keyword
 from torch_bridge.conversion import Schemes, convert, weights_to_pack
 from torch_bridge.jax_arrays import to_jax
 from torch_bridge.jax_models.fitting import UntraceableError, fit_weights
@@ -143,7 +143,7 @@ class _CacheSpy:
     peaks: dict[int, list[Tensor]] = dataclasses.field(default_factory=lambda: defaultdict(list))
 
     def stand_in(self, layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple:
-        return args, kwargs | {"cache": self}
+        return args, kwargs | {cache_keyword(layer): self}
 
     def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> tuple:
         self.peaks[layer].append(torch.stack([x.abs().amax((0, 2, 3)) for x in (keys, values)]))

@@ -59,7 +59,7 @@ def load_model(
     Returns:
         A model of the transformers class that its config.json names, in evaluation mode.
 
-    Example:
+    Examples:
         >>> model = torch_bridge.load_model("tiny-llama", "int8")  # A folder, or a name on the Hub.
         >>> print(type(model).__name__, model.lm_head.scheme)
         LlamaForCausalLM int8-g32-sym

@@ -37,7 +37,7 @@ def quantize_model(
     Returns:
         `module` itself.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64))
         >>> model = torch_bridge.quantize_model(model, "int8")
         >>> print(model[0].scheme, model(torch.ones(2, 64)).shape)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from jquant.cpu import describe
 from jquant.formats.activations import Activations
 from jquant.utils.errors import check_choice, notice_once
 from torch_bridge import core, inputs
@@ -77,11 +78,10 @@ def _prepared_product(
     """Takes x through the weight's inputs part, and adds its adapter's term."""
     (spec, _, names), bare = read_form(form), without_inputs(form)
     how, named = spec.activations or Activations(), dict(zip(names, parts, strict=True))
-    weight, on_core = (
-        (parts[: len(read_form(bare).names)], bare),
-        uses_core(x, bare, implementation),
-    )
-    wide = inputs.transformed(x, named, how.hadamard)
+    on_core = uses_core(x, bare, implementation)
+    rotating = on_core and describe.rotates(spec, names)
+    weight = parts[: len(read_form(bare).names)], without_inputs(form, rotating)
+    wide = inputs.transformed(x, named, 0 if rotating else how.hadamard)
     if how.has_integer_product and on_core:
         # The core's int8 kernel takes whole numbers from -127 to 127 as they are.
         exact = not how.full_range and spec.scheme.row.kind == "int"

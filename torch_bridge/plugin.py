@@ -109,13 +109,14 @@ class Quantizer(HfQuantizer):
         if (rules := self.quantization_config._rules) is not None:
             self.swap.schemes = conversion.forecast(model, rules, groups)
         if self.reads_packed and checkpoint_files:
-            self.swap.stored = Stored(Path(checkpoint_files[0]).parent)
+            self.swap.stored = Stored(Path(checkpoint_files[0]).parent, model)
             ignored = model._keys_to_ignore_on_load_unexpected or ()
             model._keys_to_ignore_on_load_unexpected = {*ignored, PART}
 
-    def update_weight_conversions(self, weight_conversions: Any, model: PreTrainedModel) -> Any:
+    def update_weight_conversions(self, weight_conversions: Any, model: Any = None) -> Any:
+        """Only recent releases of transformers pass the model."""
         if self.swap.stored is not None:
-            self.swap.stored.follow(weight_conversions, model)
+            self.swap.stored.follow(weight_conversions)
         return weight_conversions
 
     def _cache(self) -> CacheRounding | None:

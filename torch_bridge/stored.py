@@ -38,8 +38,8 @@ class Stored(ConversionOps):
         nbytes: What the packed weights take, by the parameter that they go into.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._checkpoint = folder, Checkpoint(folder)
+    def __init__(self, folder: Path, model: PreTrainedModel) -> None:
+        self._folder, self._checkpoint, self._model = folder, Checkpoint(folder), model
         self._entries = safetensors_files.scan(folder)[0]
         # The names in the file, by parameter and by the converter's pattern, in order of arrival.
         self._names: dict[tuple[str, str | None], list[str]] = defaultdict(list)
@@ -50,12 +50,12 @@ class Stored(ConversionOps):
         """transformers copies a converter, with its operations, for each tensor."""
         return self
 
-    def follow(self, transforms: Sequence[Any], model: PreTrainedModel) -> None:
+    def follow(self, transforms: Sequence[Any]) -> None:
         """Reads the weights, finds where each will go, and joins the converters on its way."""
         renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         converters = [each for each in transforms if isinstance(each, WeightConverter)]
         by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-        state, prefix, found = model.state_dict(), model.base_model_prefix, set[str]()
+        state, prefix, found = self._model.state_dict(), self._model.base_model_prefix, set[str]()
         for name in sorted(self._checkpoint, key=dot_natural_key):
             key, pattern = rename_source_key(name, renamings, converters, prefix, state)
             if key not in state and name in state:
@@ -69,7 +69,7 @@ class Stored(ConversionOps):
                 if pattern and self not in (operations := by_pattern[pattern].operations):
                     by_pattern[pattern].operations = [self, *operations]
         with naming(self._folder):
-            _check_complete(self._checkpoint, found, model)
+            _check_complete(self._checkpoint, found, self._model)
 
     def convert(  # type: ignore[override]
         self, tensors: dict[str, list[Tensor]], full_layer_name: str, **_: Any

@@ -14,6 +14,7 @@ from jquant.formats.scheme import Scheme
 from jquant.utils.errors import notice_once
 from torch_bridge.form import ADAPTER
 from torch_bridge.packed import Packed
+from torch_bridge.redispatch import redispatch
 
 aten = torch.ops.aten
 _READ_ONLY = (
@@ -74,7 +75,7 @@ class QuantTensor(Tensor):
         # torch.export traces above `__torch_dispatch__`, and must see only plain tensors.
         if torch.compiler.is_compiling() and _reads_values(func):
             return _call_decoded(func, args, kwargs)
-        return torch.overrides.redispatch_function(func, types, args, kwargs)
+        return redispatch(func, types, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

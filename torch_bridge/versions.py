@@ -4,7 +4,7 @@ import re
 
 import transformers
 
-_OLDEST = 5, 27  # As in the extra "torch".
+_OLDEST = 5, 9  # As in the extra "torch".
 
 
 def _check() -> None:

@@ -110,7 +110,7 @@ def test_the_cache_holds_bytes(format, tmp_path):
         logits(model), jquant.load_model(tmp_path, {"kv_cache": format}).logits(IDS), floats
     )
     output = model.generate(torch.tensor(IDS[:1]), max_new_tokens=4, return_dict_in_generate=True)
-    keys = output.cache.layers[0].keys
+    keys = (output.get("cache") or output.past_key_values).layers[0].keys
     assert (keys.dtype, keys.shape[-1]) == (torch.uint8, 16 + 4)
     model.config.use_cache = False
     assert output.sequences[0, -4:].tolist() == greedy(model, IDS[0], 4)

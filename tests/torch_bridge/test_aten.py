@@ -214,7 +214,9 @@ def results():
     """Those of torch and of JAX. One program for all compiles far sooner than one for each."""
     leaves, structure = jax.tree.flatten([call for _, call in CALLS])
     tensors = {id(leaf): to_numpy(leaf) for leaf in leaves if torch.is_tensor(leaf)}
-    expected = [operator(name)(*args, **kwargs) for name, (*args, kwargs) in CALLS]
+    # Older torch has this one only on GPUs, and transformers then uses its own.
+    same = {"_grouped_mm": "transformers::grouped_mm_fallback"} if torch.__version__ < "2.9" else {}
+    expected = [operator(same.get(name, name))(*args, **kwargs) for name, (*args, kwargs) in CALLS]
 
     def run(arrays):
         calls = structure.unflatten(arrays.get(id(leaf), leaf) for leaf in leaves)

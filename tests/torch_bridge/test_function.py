@@ -132,6 +132,7 @@ np.save("logits", exported.call(jquant.load("net"), np.load("ids.npy")))
 """
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="symbolic sizes need torch 2.9")
 def test_an_export_serves_any_shape_with_no_torch(tmp_path):
     model = torch_bridge.quantize_model(Net().eval(), INT4)
     fn, params = torch_bridge.to_function(model, IDS[:1, :3])

@@ -94,4 +94,4 @@ torch_bridge.load_model
     options = dict(cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)}, text=True)
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, **options)
     assert float(run.stdout) == layer(x).sum().item()
-    assert "need transformers 5.27 or newer, but 4.57.6 is installed" in run.stderr
+    assert "need transformers 5.9 or newer, but 4.57.6 is installed" in run.stderr

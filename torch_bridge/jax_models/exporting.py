@@ -58,6 +58,11 @@ def export(
         {axis: Dim.DYNAMIC for axis, n in enumerate(like.shape) if jax.export.is_symbolic_dim(n)}
         for like in likes
     ]
+    if any(symbolic) and torch.__version__ < "2.9":
+        raise ValueError(
+            f"Symbolic sizes need torch 2.9 or later, which records all that a module assumes of "
+            f"them; {torch.__version__} is installed. Upgrade it, or export for fixed sizes."
+        )
     options: Any = dict(
         dynamic_shapes=(symbolic,), prefer_deferred_runtime_asserts_over_guards=True
     )

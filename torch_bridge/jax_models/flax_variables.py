@@ -60,7 +60,7 @@ def to_flax(
     Returns:
         A dict of collections, such as "params"; or with `like`, a new one of its kind.
 
-    Example:
+    Examples:
         >>> model = torch.nn.ModuleDict({"fc": torch_bridge.QuantLinear(64, 16, scheme="int4")})
         >>> torch_bridge.to_flax(model, rename={"fc": "Dense_0"})["params"]["Dense_0"]["kernel"]
         QuantArray(int4-g32-sym, float32[64, 16])
@@ -96,7 +96,7 @@ def from_flax(variables: Any, module: Model, *, rename: Rename = None) -> Model:
     Returns:
         `module` itself.
 
-    Example:
+    Examples:
         >>> variables = {"params": {"fc": {"kernel": jquant.quantize(jnp.eye(64), "int8")}}}
         >>> model = torch.nn.ModuleDict({"fc": torch.nn.Linear(64, 64, bias=False)})
         >>> print(torch_bridge.from_flax(variables, model).fc.scheme)

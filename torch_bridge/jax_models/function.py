@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from jquant.array import is_packed
@@ -46,7 +46,7 @@ def to_function(
         `(fn, params)`. `fn(params, *args, **kwargs)` gives arrays, in tuples and dicts. `params` is
         a flat dict under the float model's `state_dict` names, with a tied weight once.
 
-    Example:
+    Examples:
         >>> layer = torch_bridge.quantize_model(torch.nn.Linear(64, 16), "int8")
         >>> fn, params = torch_bridge.to_function(layer, torch.ones(2, 64))
         >>> params["weight"]
@@ -58,6 +58,11 @@ def to_function(
         raise ValueError(
             f"Expected a torch.nn.Module, not a {type(module).__name__}. To convert a method or a "
             "function, call it in the `forward` of a module that holds its weights."
+        )
+    if any(isinstance(arg, UserDict) and jax.tree_util.all_leaves([arg]) for arg in example_args):
+        raise ValueError(
+            "JAX cannot look inside a UserDict, such as a tokenizer's result. Unpack it: "
+            "`to_function(module, **inputs)`, and then `fn(params, **inputs)`."
         )
     weights = weights_of(module)
     params = {name: _parameter(name, weight) for name, weight in to_jax(weights).items()}
@@ -75,9 +80,21 @@ def to_function(
     def fn(params: Params, /, *args: Any, **kwargs: Any) -> Any:
         _check_params(params, shapes)
         call, arrays = _Call.of(args, defaults | kwargs)
+        if len(args) <= len(example_args):
+            _warn_of_missing(example_kwargs.keys() - defaults.keys() - kwargs.keys())
         return program_for(call).run(params, arrays)
 
     return fn, params
+
+
+def _warn_of_missing(keywords: set[str]) -> None:
+    """A forgotten mask gives wrong answers that look right."""
+    if keywords:
+        warnings.warn(
+            f"The example had {', '.join(sorted(keywords))}, and this call does not. Arrays are "
+            "not kept as defaults: pass them, or None if the module is to run without.",
+            stacklevel=3,
+        )
 
 
 def in_order_of(example: Any, value: Any) -> Any:
@@ -239,9 +256,8 @@ def _shape(weight: Any) -> Any:
 
 
 def _warn_of_changes(exported: ExportedProgram) -> None:
-    kinds = OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION
     for spec in exported.graph_signature.output_specs:
-        if spec.kind in kinds:
+        if spec.kind.name in ("BUFFER_MUTATION", "PARAMETER_MUTATION"):  # Older torch lacks one.
             name = str(spec.target).removeprefix("module.")
             warnings.warn(
                 f"The module changes {name} as it runs. The function is pure, so each call starts "
