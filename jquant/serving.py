@@ -31,7 +31,7 @@ def export(
         A function. Call it with `function`'s arguments, or their shapes, to get a
         `jax.export.Exported`, and `serialize` that.
 
-    Example:
+    Examples:
         >>> x, q = jnp.ones((2, 64)), jquant.quantize(jnp.eye(64), "int8")
         >>> data = jquant.serving.export(jax.jit(jquant.matmul))(x, q).serialize()
         >>> jquant.serving.deserialize(data).call(x, q).shape

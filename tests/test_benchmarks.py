@@ -25,7 +25,11 @@ SMALL = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_atte
 SMALL |= dict(num_key_value_heads=1, vocab_size=128, model_type="llama")
 # Each script's arguments, the constants to shrink, and what it must print a number after.
 CASES = {
-    "accuracy": ("{text} {text} whole:int8:none --model {model}", {}, '"kl": '),
+    "accuracy": (
+        "{text} {text} jquant:int8:none --model {model} --speed",
+        dict(ROUNDS=1),
+        '(?s)"kl": .*"jquant:int8:none": ',
+    ),
     "activations": ("{text} {text} cache-int8 --model {model} --windows 1", {}, "KL "),
     "activations_speed": ("", dict(SIDE=64, ROWS=[1], LAYERS=1, SLOTS=[16]), "fp8 "),
     "any_model": ("flax_linen --parts speed", dict(QWIX={}), '"QuantDense": '),
@@ -102,7 +106,7 @@ def shrink(name, script, home):
         case "import_decode":
             script.q4_k_m = lambda model: script.models.gguf(model, "int4")
         case "limits":
-            script.USUAL = dict.fromkeys(script.USUAL, 4)
+            script.USUAL = {case: max(1, usual // 1000) for case, usual in script.USUAL.items()}
         case "startup":
             script.PROGRAMS = {"first token": script.PROGRAMS["first token"]}
         case "torch_function":

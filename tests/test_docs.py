@@ -1,5 +1,6 @@
 """Runs the examples, and the code in the README and the docs."""
 
+import inspect
 import re
 import runpy
 import shlex
@@ -10,6 +11,9 @@ import pytest
 
 import jquant
 from jquant.cli import commands
+from tests.test_docstrings import ARGUMENTS, resolve
+
+pytestmark = pytest.mark.optimized
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -51,10 +55,15 @@ def test_the_commands_shown_are_valid():
         commands.commands[name].make_context(name, args)
 
 
-def test_links_lead_somewhere():
-    for page in PAGES:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+def test_the_reference_has_every_public_name():
+    pages = "".join(page.read_text() for page in ROOT.glob("docs/reference/*.md"))
+    listed = list(map(resolve, re.findall(r"(?m)^::: (\w+\..*)", pages)))
+    # A member comes with its class.
+    owners = (name.rpartition(".")[0] for name in ARGUMENTS)
+    needed = [
+        o if inspect.isclass(resolve(o)) else n for o, n in zip(owners, ARGUMENTS, strict=True)
+    ]
+    assert [name for name in needed if not any(resolve(name) is each for each in listed)] == []
 
 
 def test_every_format_is_documented():

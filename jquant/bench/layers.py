@@ -13,7 +13,7 @@ from jquant.array.ops.decode import dequantize
 from jquant.array.views import View
 from jquant.calibration.walk import Stream, walk
 from jquant.config.rules import canonical
-from jquant.models.calibration.calibrate import float_logits
+from jquant.models.calibration.floats import float_logits
 from jquant.models.language_model import LanguageModel
 from jquant.tracing.members import Weight
 from jquant.tracing.program import program_of

@@ -27,7 +27,7 @@ class QuantConfig:
     `from_dict` and `from_file` build one. Whatever takes a config also takes a lone scheme, a dict,
     JSON text, a path or a `PaddleConfig` in its place.
 
-    Example:
+    Examples:
         >>> rules = [{"match": "head", "scheme": None}, {"match": "*", "scheme": "int4"}]
         >>> config = jquant.QuantConfig.from_dict({"rules": rules})
         >>> print(config.scheme_for("layers.0.mlp"), config.scheme_for("head"))

@@ -78,7 +78,7 @@ def quantize_model(
         `(module, variables)`: a module of a subclass whose `apply` takes packed weights, and the
         variables that hold them.
 
-    Example:
+    Examples:
         >>> import flax.linen as nn
         >>> model, x = nn.Sequential([nn.Dense(64)]), jnp.ones((2, 64))
         >>> floats = model.init(jax.random.key(0), x)

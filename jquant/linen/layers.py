@@ -24,7 +24,7 @@ class QuantDense(nn.Dense):
         scheme: How the kernel is packed. None accepts any packed kernel, and initializes nf4.
         implementation: As in `jquant.matmul`, and so is `precision`.
 
-    Example:
+    Examples:
         >>> trained = {"params": {"kernel": jnp.eye(64), "bias": jnp.zeros(64)}}
         >>> variables = jquant.quantize_tree(trained, "int8")
         >>> jquant.QuantDense(64).apply(variables, jnp.ones((2, 64))).shape

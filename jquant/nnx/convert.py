@@ -65,7 +65,7 @@ def quantize_model(
     Returns:
         A copy of the model, whose packed weights are `jquant.nnx.Packed` variables.
 
-    Example:
+    Examples:
         >>> from flax import nnx
         >>> layer, x = nnx.Linear(64, 64, rngs=nnx.Rngs(0)), jnp.ones((2, 64))
         >>> model = jquant.nnx.quantize_model(layer, "int8", x)

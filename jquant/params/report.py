@@ -41,7 +41,7 @@ def summary(tree_or_model: Any) -> str:
     Returns:
         Text to print: a table of every matrix with its scheme and size, and the total saving.
 
-    Example:
+    Examples:
         >>> params = {"up": jquant.quantize(jnp.eye(64), "int8"), "down": jnp.eye(64)}
         >>> print(jquant.summary(params))  # doctest: +ELLIPSIS
         layer  shape  scheme         bits     size
@@ -50,7 +50,10 @@ def summary(tree_or_model: Any) -> str:
         8,192 weights in 20.7 kB, 20.25 bits each: 1.6x smaller than 32.8 kB in float32
     """
     cache = tree_or_model._decoder.settings.kv_cache if hasattr(tree_or_model, "_decoder") else None
-    return render(rows(tree_or_model)) + (f"\nKV cache: {cache}" if cache else "")
+    table = rows(tree_or_model)
+    if not table and callable(tree_or_model):
+        return "No weights. Give its parameters: a torch module's come from `to_function`."
+    return render(table) + (f"\nKV cache: {cache}" if cache else "")
 
 
 def rows(tree_or_model: Any) -> list[Row]:

@@ -30,7 +30,7 @@ def shard(tree: Any, sharding: Any) -> Any:
     Returns:
         A weight, tree or model like the one given, with the same values, on the mesh.
 
-    Example:
+    Examples:
         >>> mesh = jax.make_mesh((jax.device_count(),), ("model",))
         >>> by_outputs = jax.NamedSharding(mesh, jax.P(None, "model"))
         >>> jquant.shard(jquant.quantize(jnp.eye(64), "int8"), by_outputs).shape

@@ -36,7 +36,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
             None. A function is stored as None, and `load` takes it from `like`. An array that is
             in it twice is stored once.
 
-    Example:
+    Examples:
         >>> jquant.save("checkpoint", {"kernel": jquant.quantize(jnp.eye(64), "int8"), "step": 7})
         >>> jquant.load("checkpoint")
         {'kernel': QuantArray(int8-g32-sym, float32[64, 64]), 'step': 7}
@@ -66,7 +66,7 @@ def load(path: str | os.PathLike[str], *, like: Any = None, sharding: Any = None
     Returns:
         The tree or the model, with its packed weights still packed.
 
-    Example:
+    Examples:
         >>> weights = {"kernel": jquant.quantize(jnp.eye(64), "int8")}
         >>> jquant.save("weights.safetensors", weights)
         >>> jquant.load("weights.safetensors", like=weights)

@@ -50,7 +50,7 @@ def init_adapters(
         `{layer: {"down": [in, rank], "up": [rank, out]}}` in float32, with a stack's axes in front.
         It is a plain tree, for `jax.grad`, optax and `jquant.save`.
 
-    Example:
+    Examples:
         >>> frozen = {"mlp": {"kernel": jquant.quantize(jnp.eye(64), "int8")}}
         >>> adapters = jquant.training.init_adapters(frozen, jax.random.key(0), rank=4)
         >>> jax.tree.map(jnp.shape, adapters)
@@ -78,7 +78,7 @@ def with_adapters(model: Model, adapters: Adapters, scale: float = 1.0) -> Model
     Returns:
         The model or tree, in which each adapted weight acts as `weight + scale * down @ up`.
 
-    Example:
+    Examples:
         >>> frozen = {"mlp": {"kernel": jquant.quantize(jnp.eye(64), "int8")}}
         >>> adapters = jquant.training.init_adapters(frozen, jax.random.key(0), rank=4)
         >>> def loss(adapters, x):
@@ -103,7 +103,7 @@ def merge_adapters(
     Returns:
         The model or tree, with ordinary packed weights that `jquant.save` takes.
 
-    Example:
+    Examples:
         >>> frozen = {"mlp": {"kernel": jquant.quantize(jnp.eye(64), "int8")}}
         >>> adapters = jquant.training.init_adapters(frozen, jax.random.key(0), rank=4)
         >>> jquant.training.merge_adapters(frozen, adapters)

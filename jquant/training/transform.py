@@ -69,7 +69,7 @@ def moq(
     Returns:
         An optax transformation, whose state is a `MoQState`. `moq_grids` packs what it trained.
 
-    Example:
+    Examples:
         >>> import optax
         >>> moq = jquant.training.moq(start_bits=8, target_bits=4, period=1)
         >>> optimizer = optax.chain(optax.sgd(0.1), moq)

@@ -65,7 +65,7 @@ def quantize_function(
         `(fn, params)`: a function that is called as the float one was, with any shapes, and the
         tree with a `QuantArray` in the place of each weight that was packed.
 
-    Example:
+    Examples:
         >>> def model(params, ids):
         ...     return jnp.tanh(params["table"][ids] @ params["mix"]) @ params["table"].T
         >>> floats, ids = {"table": jnp.ones((256, 64)), "mix": jnp.eye(64)}, jnp.array([3, 5])

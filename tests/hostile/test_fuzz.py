@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import transformers
 from safetensors.numpy import save_file
 
 import jquant
@@ -20,6 +21,8 @@ from jquant.formats.plain import PlainTensor
 from jquant.interop import deepspeed, paddle
 from jquant.models.generation.tokenizer import Tokenizer
 from jquant.utils.errors import naming
+from tests.architectures.listed import NAMES, fields_of
+from tests.checkpoint.hf import test_mlx, test_real_blocks
 from tests.foreign_checkpoints import vector
 from tests.hostile.mutations import (
     ODD,
@@ -123,13 +126,16 @@ def test_configs():
 
 
 def test_a_models_config():
+    saved = (transformers.AutoConfig.for_model(**fields_of(name)) for name in NAMES)
+    models = MODELS + [json.loads(config.to_json_string()) for config in saved]
+
     def attempt(rng):
-        fields = mutated_json(rng.choice(MODELS), rng)
+        fields = mutated_json(rng.choice(models), rng)
         model = read_architecture(fields if isinstance(fields, dict) else {})
         assert min(size for info in tensor_infos(model) for size in info.shape) > 0
         assert model.rope is None or np.isfinite([*model.rope.frequencies, model.rope.gain]).all()
 
-    fuzz(attempt, 3000)
+    fuzz(attempt, 5000)
 
 
 def test_our_own_tensors(tmp_path):
@@ -192,7 +198,24 @@ def test_other_libraries_folders(name, tmp_path):
     if name.startswith("gptq"):
         config = {key: config[key] for key in ("quant_method", "bits", "group_size", "sym")}
         config["dynamic"] = {"+:.*k_proj": {"bits": config["bits"]}}
+    fuzz_folder(tmp_path, config, arrays)
 
+
+def test_mlxs_folders(tmp_path):
+    config = json.loads((test_mlx.FOLDER / "config.json").read_text())["quantization"]
+    fuzz_folder(tmp_path, config, arrays_in(test_mlx.FOLDER), "quantization")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["AutoRound as AWQ", "AutoRound, with .*down", "NVFP4 with AWQ", "MiniMax-M3-NVFP4"],
+)
+def test_auto_rounds_and_model_optimizers_folders(name, tmp_path):
+    config, (parts, _) = test_real_blocks.BLOCKS[name]
+    fuzz_folder(tmp_path, config, {f"mlp.down_proj.{key}": a for key, a in parts.items()})
+
+
+def fuzz_folder(folder, config, arrays, key="quantization_config"):
     def attempt(rng):
         fields, changed = config, dict(arrays)
         if (choice := rng.random()) < 0.5:
@@ -201,11 +224,11 @@ def test_other_libraries_folders(name, tmp_path):
             changed[state] = as_bytes(mutated_json(json.loads(arrays[state].tobytes()), rng))
         else:
             changed = mutated_arrays(arrays, rng)
-        (tmp_path / "config.json").write_text(json.dumps({"quantization_config": fields}))
-        write(tmp_path / safetensors_files.SINGLE, changed)
-        read_everything(tmp_path, rounded=rng.random() < 0.3)
+        (folder / "config.json").write_text(json.dumps({key: fields}))
+        write(folder / safetensors_files.SINGLE, changed)
+        read_everything(folder, rounded=rng.random() < 0.3)
 
-    fuzz(attempt, 150, tmp_path)
+    fuzz(attempt, 150, folder)
 
 
 def test_gguf_bytes(tmp_path):
