@@ -49,12 +49,15 @@ class FloatModel:
     ) -> None:
         self.model = dataclasses.replace(model, vocabulary=vocabulary or model.vocabulary)
         self._readers = readers_of(model, tensor_infos(model), mapped(tensors))
+        self._cut: set[str] = set()
         self.others: dict[tuple[str, ...], Any] = {}
         self.weights, self.schemes, self._keys = [], [], []
         for whole, info in zip(tensor_infos(model), tensor_infos(self.model), strict=True):
             stored = self._readers[info.name]()
             with naming(info.name):
                 state_dict.check_tensor(whole, outline(stored))
+            if info.shape != whole.shape:
+                self._cut.add(info.name)
             scheme = schemes.get(info.layer) if info.kind in KINDS else None
             if scheme is not None and not isinstance(stored, PlainTensor):
                 self.weights.append(self._weight(info))
@@ -80,7 +83,7 @@ class FloatModel:
 
     def _stored(self, info: TensorInfo) -> Any:
         tensor = self._readers[info.name]()
-        return tensor if tensor.shape == info.shape else take_rows(tensor, 0, info.shape[0])
+        return take_rows(tensor, 0, info.shape[0]) if info.name in self._cut else tensor
 
     def _stack(self, info: TensorInfo) -> FloatStack:
         stack = self._stored(info)

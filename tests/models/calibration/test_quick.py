@@ -58,6 +58,17 @@ def test_it_is_the_same_model_by_every_route(name, tmp_path, run, monkeypatch):
     np.testing.assert_allclose(logits(theirs), got, atol=2e-4)
 
 
+@pytest.mark.parametrize("name", ["gpt2", "gpt_oss"])
+def test_it_finishes_a_model_whose_in_by_out_matrices_are_packed(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(quick, "_COMMON_TOKENS", 64)
+    monkeypatch.setattr(quick, "_LENGTH", 24)
+    want = logits(save_tiny(tmp_path, **fields_of(name) | dict(num_hidden_layers=1)))
+    mlps, attention = ({"rules": [{"match": m, "scheme": "int8"}]} for m in ("*.mlp.*", "*attn.*"))
+    jquant.load_model(tmp_path, mlps).save(tmp_path / "half")
+    got = jquant.load_model(tmp_path / "half", attention, calibrate="quick").logits(IDS)
+    assert np.median(np.abs(got - want)) < 0.02 * np.abs(want).mean()
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
