@@ -35,6 +35,25 @@ def test_quick_calibration_of_another_model_points_to_load_model():
 def test_a_tokenizers_result_is_to_be_unpacked():
     with pytest.raises(ValueError, match=r"\*\*inputs"):
         torch_bridge.to_function(Masked(32, 4), BatchEncoding({"x": X}))
+    fn, params = torch_bridge.to_function(Masked(32, 4), X)
+    with pytest.raises(ValueError, match=r"\*\*inputs"):
+        fn(params, BatchEncoding({"x": X}))
+
+
+def test_swapped_arguments_are_named_briefly():
+    with pytest.raises(ValueError, match=r"not a dict: save\(path, tree\)"):
+        jquant.save({"w": X}, "folder")
+    with pytest.raises(ValueError, match=r"^Cannot read an array of shape \(2, 32\) as a scheme"):
+        jquant.quantize_function(lambda w, x: x @ w, X.T, X, X)
+    fn, _ = torch_bridge.to_function(Masked(32, 4), X)
+    with pytest.raises(ValueError, match=r"parameters first, not an array of shape \(2, 32\)"):
+        jax.jit(fn)(X)
+
+
+def test_the_summary_tells_of_a_layer_that_packing_enlarges():
+    for outputs, grows in (1, True), (64, False):
+        packed = jquant.quantize(np.ones((384, outputs), np.float32), "int4")
+        assert ("larger than in float" in jquant.summary({"w": packed})) == grows
 
 
 def test_a_forgotten_mask_is_warned_of():
@@ -50,6 +69,8 @@ def test_a_forgotten_mask_is_warned_of():
 
 def test_the_summary_of_a_torch_module_points_to_its_parameters():
     assert "to_function" in jquant.summary(Masked(32, 4))
+    fn, params = torch_bridge.to_function(torch_bridge.quantize_model(Masked(32, 32), "int8"), X)
+    assert "int8-g32" in jquant.summary(fn) == jquant.summary(params)
 
 
 def test_a_folder_that_is_named_like_gguf_is_warned_of(run, tmp_path):

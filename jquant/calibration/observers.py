@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jquant.formats.activations import Activations, check_blocks
 from jquant.formats.scheme import Scheme
 from jquant.quantizer.inputs import Inputs
+from jquant.utils.errors import briefly
 
 _LEAST_DIVISOR = 1e-5
 
@@ -19,16 +20,12 @@ EMPTY_BATCHES = "The calibration batches are empty. Give some of the model's rea
 
 def listed_batches(batches: Any) -> list[Any]:
     """What either framework's `calibrate=` was given, checked."""
-    if isinstance(batches, str):
-        raise ValueError(
-            f"calibrate= takes a list of batches here, not {batches[:40]!r}. Give some of the "
-            "model's real inputs. Only `jquant.load_model` takes 'quick', 'self' or text."
-        )
-    lone = hasattr(batches, "shape") or isinstance(batches, Mapping)
+    lone = hasattr(batches, "shape") or isinstance(batches, Mapping | str)
     if lone or not isinstance(batches, Iterable):
         raise ValueError(
-            f"calibrate= takes a list of batches, not {type(batches).__name__}. A batch is the "
-            "model's argument, or a tuple of its arguments."
+            f"calibrate= takes a list of batches, not {briefly(batches)}. A batch is the model's "
+            "argument, or a tuple of its arguments. Only `jquant.load_model` takes 'quick', "
+            "'self' or text."
         )
     if not (listed := list(batches)):
         raise ValueError("calibrate= holds no batch. Give some of the model's real inputs.")

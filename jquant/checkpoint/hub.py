@@ -142,11 +142,14 @@ def _cause(error: Exception) -> str:
         case errors.RevisionNotFoundError():
             return "the model has no such branch, tag or commit"
         case errors.LocalEntryNotFoundError() if constants.HF_HUB_OFFLINE:
-            return "it is not cached, and HF_HUB_OFFLINE is set"
+            return "it is neither a folder here nor cached, and HF_HUB_OFFLINE is set"
         case errors.LocalEntryNotFoundError():
             reply = getattr(error.__cause__, "response", None)
             answer = "cannot be reached" if reply is None else f"answered {reply.status_code}"
-            return f"it is not cached, and the Hub {answer}. Check the name and the network"
+            return (
+                f"it is neither a folder here nor cached, and the Hub {answer}. Check the name and "
+                "the network"
+            )
     return f"{' '.join(str(error).split()).rstrip('.')} ({type(error).__name__})"
 
 

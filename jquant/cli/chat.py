@@ -79,6 +79,8 @@ def _answer(conversation: "Chat", text: str, count: int, sampling: dict[str, Any
     finally:
         signal.signal(signal.SIGINT, usual)
     click.echo()
+    if conversation._wrote(count):
+        click.secho(f"Cut at {count} tokens. --max-new-tokens allows more.", err=True, dim=True)
     return bool(presses)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from jquant.formats.activations import Activations
 from jquant.formats.table import FORMATS, Format
-from jquant.utils.errors import check_choice
+from jquant.utils.errors import briefly, check_choice
 
 # Other libraries' methods, each with its own scales and rounding.
 FOREIGN_METHODS = ("deepspeed", "paddle")
@@ -24,6 +24,8 @@ _SYNTAX = re.compile(
     r"(?:-(?P<symmetry>sym|asym))?",
     re.ASCII,
 )
+# Such as 4bit, Q4_K_M and W4A16, whose nearest spelling among our formats has another width.
+_OTHERS_NAMES = re.compile(r"[qw]?([2-68])(?:bits?|_\w+|a16)?")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,9 +87,11 @@ class Scheme:
         match = _SYNTAX.fullmatch(text.strip().lower()) if isinstance(text, str) else None
         if match is None:
             raise ValueError(
-                f"Cannot read the scheme {text!r}. Write "
+                f"Cannot read {briefly(text)} as a scheme. Write "
                 "FORMAT[-gN | -channel | -tensor | -bRxC][-sym | -asym], such as 'int4-g32'."
             )
+        if width := _OTHERS_NAMES.fullmatch(match["format"]):
+            raise ValueError(f"{text!r} is another library's name. Try 'int{width[1]}'.")
         check_choice("format", match["format"], FORMATS)
         return cls(match["format"], _parse_tile(match), symmetric=match["symmetry"] != "asym")
 

@@ -77,7 +77,8 @@ def quantize_model(
     if not isinstance(model, nnx.Module):
         raise ValueError(
             f"Expected an nnx.Module, not {type(model).__name__}. For linen, use "
-            "jquant.linen.quantize_model; for any other model, jquant.quantize_function."
+            "jquant.linen.quantize_model; for torch, torch_bridge.quantize_model; and for any "
+            "other model, jquant.quantize_function."
         )
     request = Request.of(config, example_args, implementation, precision, calibrate, key, donate)
     model = nnx.clone(model, graph=True)

@@ -145,6 +145,8 @@ def _row(name: str, array: Any) -> Row:
     float_bytes = weights * array.dtype.itemsize
     scheme, size = (str(array.scheme), array.nbytes) if is_packed(array) else (None, float_bytes)
     note = _packed_note(array) if is_packed(array) else "skipped"
+    if size > float_bytes:
+        note = "; ".join(filter(None, [note, "padding makes it larger than in float"]))
     return Row(name, tuple(array.shape), scheme, str(array.dtype), weights, size, float_bytes, note)
 
 

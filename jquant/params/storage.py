@@ -22,7 +22,7 @@ from jquant.formats.scheme import Scheme
 from jquant.params import hosts, sharded_reading
 from jquant.params.shard import map_placed, placed_leaf
 from jquant.utils import limits
-from jquant.utils.errors import naming, suggest
+from jquant.utils.errors import briefly, naming, suggest
 from jquant.utils.forks import check_not_forked
 
 
@@ -41,6 +41,8 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         >>> jquant.load("checkpoint")
         {'kernel': QuantArray(int8-g32-sym, float32[64, 64]), 'step': 7}
     """
+    if not isinstance(path, str | os.PathLike):
+        raise ValueError(f"`save` takes the path first, not {briefly(path)}: save(path, tree).")
     save_with(path, tree, {})
 
 

@@ -26,6 +26,15 @@ def suggest(word: object, options: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
+def briefly(value: object) -> str:
+    """Names a wrong argument. An array or a model would fill the screen, and a tracer mislead."""
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return f"an array of shape {tuple(value.shape)}"
+    if isinstance(value, str | int | float | None):
+        return f"{value!r:.200}"
+    return f"a {type(value).__name__}"
+
+
 def check_choice(what: str, value: object, options: Collection[str]) -> None:
     if not (isinstance(value, str) and value in options):
         raise ValueError(

@@ -77,7 +77,7 @@ def broken_proxy(request):
         ("a/b/c", None, "neither a folder here nor a public model there"),
         ("owner/name@v9", None, "no such branch, tag or commit"),
         ("owner/name", on_files(lambda _: refusal(401, "GatedRepo")), "it is gated"),
-        ("owner/name", unplugged, "not cached, and the Hub cannot be reached"),
+        ("owner/name", unplugged, "nor cached, and the Hub cannot be reached"),
         ("owner/name", on_files(unplugged), "the Hub cannot be reached"),
         ("owner/name", lambda _: refusal(503), "the Hub answered 503"),
         ("owner/name", broken_proxy, "403 Forbidden (ProxyError)"),
@@ -96,7 +96,7 @@ def test_a_cached_model_needs_no_network(server, monkeypatch):
     server.fault = unplugged
     assert hub.weights_path("owner/name") == folder
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    with pytest.raises(OSError, match="not cached, and HF_HUB_OFFLINE is set"):
+    with pytest.raises(OSError, match="nor cached, and HF_HUB_OFFLINE is set"):
         hub.weights_path("owner/other")
 
 

@@ -35,11 +35,13 @@ def test_scheme_strings(text, canonical):
     [
         ("int7", "Unknown format 'int7'"),
         ("nf44", "Did you mean 'nf4'"),
+        ("4bit", "Try 'int4'"),
+        ("Q8_0", "Try 'int8'"),
         ("int4-g0", "positive integers"),
-        ("int4-g32-g64", "Cannot read the scheme 'int4-g32-g64'"),
+        ("int4-g32-g64", "Cannot read 'int4-g32-g64' as a scheme"),
         ("nf4-asym", "only integer formats"),
         ("", "Cannot read"),
-        (4, "Cannot read the scheme 4"),
+        (4, "Cannot read 4 as a scheme"),
     ],
 )
 def test_bad_scheme_strings(text, message):

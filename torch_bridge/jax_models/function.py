@@ -15,6 +15,8 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from jquant.array import is_packed
 from jquant.array.views import View
+from jquant.params import report
+from jquant.utils.errors import briefly
 from torch_bridge.arrays import to_numpy
 from torch_bridge.conversion import packed_weights
 from torch_bridge.jax_arrays import to_jax
@@ -59,11 +61,6 @@ def to_function(
             f"Expected a torch.nn.Module, not a {type(module).__name__}. To convert a method or a "
             "function, call it in the `forward` of a module that holds its weights."
         )
-    if any(isinstance(arg, UserDict) and jax.tree_util.all_leaves([arg]) for arg in example_args):
-        raise ValueError(
-            "JAX cannot look inside a UserDict, such as a tokenizer's result. Unpack it: "
-            "`to_function(module, **inputs)`, and then `fn(params, **inputs)`."
-        )
     weights = weights_of(module)
     params = {name: _parameter(name, weight) for name, weight in to_jax(weights).items()}
     example = _Call.of(example_args, example_kwargs)[0]
@@ -84,6 +81,7 @@ def to_function(
             _warn_of_missing(example_kwargs.keys() - defaults.keys() - kwargs.keys())
         return program_for(call).run(params, arrays)
 
+    fn._rows = report.rows(params)  # type: ignore[attr-defined]
     return fn, params
 
 
@@ -135,6 +133,11 @@ class _Call(NamedTuple):
         """The call, and its arrays."""
         pairs, structure = jax.tree.flatten_with_path((tuple(args), dict(kwargs)))
         given = [to_numpy(leaf) if isinstance(leaf, Tensor) else leaf for _, leaf in pairs]
+        if any(isinstance(leaf, UserDict) for leaf in given):
+            raise ValueError(
+                "JAX cannot look inside a UserDict, such as a tokenizer's result. Unpack it: "
+                "`to_function(module, **inputs)`, and then `fn(params, **inputs)`."
+            )
         for (path, _), leaf in zip(pairs, given, strict=True):
             graph.check_fits(f"The argument {jax.tree_util.keystr(path[1:])}", leaf)
         leaves = tuple(_like(leaf) if _is_array(leaf) else leaf for leaf in given)
@@ -241,7 +244,7 @@ def _parts(weight: Tensor) -> list[Tensor]:
 
 def _check_params(params: Params, shapes: Mapping[str, tuple[int, ...]]) -> None:
     if not isinstance(params, Mapping):
-        raise ValueError(f"The function takes its parameters first, not a {type(params).__name__}.")
+        raise ValueError(f"The function takes its parameters first, not {briefly(params)}.")
     for name in sorted(shapes.keys() | params.keys()):
         found, needed = _shape(params.get(name)), shapes.get(name, "missing")
         if found != needed:

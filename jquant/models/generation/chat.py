@@ -108,8 +108,13 @@ class Chat:
             for piece in pieces:
                 answer["content"] += piece
                 yield piece
-        if is_short and len(request.answer) == room and request.answer[-1] not in self._lm.stop_ids:
+        if is_short and self._wrote(room):
             warnings.warn("The context is full, and cuts this answer short.", stacklevel=2)
+
+    def _wrote(self, count: int) -> bool:
+        """Whether the last answer took so many tokens, and did not end by itself."""
+        answer = self._last[0].answer if self._last else []
+        return len(answer) == count and answer[-1] not in self._lm.stop_ids
 
     @contextlib.contextmanager
     def _unless_failed(self, *messages: dict[str, Any]) -> Iterator[None]:

@@ -217,6 +217,7 @@ def test_the_command_reads_a_pipe(tiny, run, monkeypatch):
     status, out, err = run("chat", tiny[2], "--system", "S", "-n", 5)
     assert (status, out) == (1, "".join(f"{each}\n" for each in want))
     assert "context of 256 tokens is full" in err
+    assert err.count("Cut at 5 tokens") == 3
 
 
 def test_ctrl_c_stops_an_answer_and_not_the_chat(tiny, run, monkeypatch):
@@ -234,3 +235,5 @@ def test_ctrl_c_stops_an_answer_and_not_the_chat(tiny, run, monkeypatch):
     rest = answer_to(tiny, [user("Hello"), {"role": "assistant", "content": cut}, user("Why?")], 5)
     assert (status, out) == (0, f"\n> {cut}\n\n> \n> {rest}\n\n> \n")
     assert "is full" in err
+    assert len(rest) < 5
+    assert "Cut at" not in err
