@@ -20,8 +20,10 @@ demo: $(VENV)/installed
 	$(BIN)/jquant generate $(DEMO) --prompt "$(PROMPT)"
 
 # Most tests' time goes into compiling tiny programs, so XLA is told not to optimize its CPU code,
-# and to use the older emitters of jaxlib 0.10, which take half as long.
-QUICK_XLA = XLA_FLAGS="--xla_backend_optimization_level=0 $(OLD_EMITTERS)"
+# and to use the older emitters of jaxlib 0.10, which take half as long. With every core busy,
+# compiling a program in pieces only adds two fifths.
+ONE_PIECE = --xla_cpu_parallel_codegen_split_count=1
+QUICK_XLA = XLA_FLAGS="--xla_backend_optimization_level=0 $(ONE_PIECE) $(OLD_EMITTERS)"
 OLD_EMITTERS = $$(ls $(VENV)/lib/*/site-packages | grep -q ^jaxlib-0.10 \
 	&& echo --xla_cpu_use_fusion_emitters=false)
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto $(ARGS)
@@ -32,7 +34,7 @@ CORE_TESTS = $(addprefix tests/,formats config quantizer array cpu params transf
 # tests/conftest.py deals the tests to the two passes. ARGS may leave one with none, which gives 5.
 test: $(VENV)/group-test
 	$(QUICK_XLA) $(PYTEST) --xla quick --dist loadfile --no-loadscope-reorder || test $$? = 5
-	$(PYTEST) --xla optimized --dist worksteal || test $$? = 5
+	XLA_FLAGS=$(ONE_PIECE) $(PYTEST) --xla optimized --dist worksteal || test $$? = 5
 
 test-quick: $(VENV)/group-test
 	$(QUICK_XLA) $(PYTEST) --dist loadfile $(CORE_TESTS)
@@ -83,8 +85,8 @@ lock:
 
 # Not in CI, as each torch is gigabytes: the oldest versions that pyproject.toml allows, a pair from
 # between, and the newest. One wheel serves all three.
-WITH_VERSIONS = tests/versions.sh $(1) dist/jquant-*.whl "$(2)" -m "not hub" \
-	$(CORE_TESTS) tests/torch_bridge tests/test_saved.py
+WITH_VERSIONS = tests/versions.sh $(1) dist/jquant-*.whl "$(2)" && $(MAKE) VENV=.venv-versions \
+	-o .venv-versions/group-test test-quick ARGS='-m "not hub" tests/torch_bridge tests/test_saved.py'
 
 test-floors: $(VENV)/group-installers
 	$(BIN)/uv build -q --clear --python $(VENV)
@@ -108,7 +110,7 @@ test-core: test-sanitizers test-arm
 test-sanitizers: core-address core-thread
 test-arm: core-arm
 
-CORE_address = -DCMAKE_CXX_FLAGS="-O1 -fsanitize=address,undefined -fno-sanitize-recover=all" \
+CORE_address = -DCMAKE_CXX_FLAGS="-O0 -fsanitize=address,undefined -fno-sanitize-recover=all" \
 	-DJQUANT_ISAS="portable;avx2;avx512"
 CORE_thread = -DCMAKE_CXX_FLAGS="-O1 -fsanitize=thread" -DJQUANT_ISAS=portable
 CORE_arm = -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_FLAGS=-O2 \

@@ -13,8 +13,6 @@ import jquant
 from jquant.cli import commands
 from tests.test_docstrings import ARGUMENTS, resolve
 
-pytestmark = pytest.mark.optimized
-
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # test_chat.py runs the speculative one, on tiny models.

@@ -1,10 +1,9 @@
 #!/usr/bin/env bash
-# Usage: tests/versions.sh PYTHON WHEEL OPTIONS TEST...
-# Runs tests in a new environment, whose versions `uv pip install OPTIONS` chooses.
+# Usage: tests/versions.sh PYTHON WHEEL OPTIONS
+# Makes .venv-versions anew, an environment for tests whose versions `uv pip install OPTIONS` chooses.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=$1 wheel=$2 options=$3 env=.venv-versions
-shift 3
 
 "$python" -m venv --clear $env
 $env/bin/pip install -q uv
@@ -14,4 +13,3 @@ install -r pyproject.toml --extra torch --extra gguf --extra plot $options
 $env/bin/uv pip freeze -q --python $env >$env/chosen.txt
 install --constraint $env/chosen.txt --group test-tools "$wheel"
 grep -E '^(flax|jax|torch|transformers)==' $env/chosen.txt
-OMP_NUM_THREADS=1 XLA_FLAGS=--xla_backend_optimization_level=0 $env/bin/pytest -q -n auto "$@"

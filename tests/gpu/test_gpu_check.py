@@ -21,10 +21,11 @@ def gpu_check():
 @pytest.mark.kernels
 @pytest.mark.filterwarnings("ignore:.*CPU kernels")
 @pytest.mark.on_jax("oldest")
-def test_every_part_runs_in_the_interpreter(gpu_check, tmp_path):
+def test_every_part_runs_in_the_interpreter(gpu_check, tmp_path, monkeypatch):
     import jquant
-    from benchmarks.gpu_models import write_tiny
+    from benchmarks.gpu_models import random_models, write_tiny
 
+    monkeypatch.setitem(random_models.TINY, "num_hidden_layers", 1)  # test_models.py has two.
     jquant.load_model(write_tiny(tmp_path / "float"), "nf4").save(tmp_path / "packed")
     options = f"--interpret --workers=1 --model={tmp_path}/packed --output={tmp_path}/report.md"
     assert not gpu_check.main(options.split())
