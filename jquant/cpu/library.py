@@ -10,7 +10,7 @@ from pathlib import Path
 from jquant.utils.errors import check_choice
 from jquant.utils.system import thread_count
 
-ABI = 2  # JQ_ABI in core/jquant.h.
+ABI = 3  # JQ_ABI in core/jquant.h.
 _FILE = "jquant/cpu/libjquant.so"
 _ISAS = ("avx512", "avx512bw", "avxvnni", "avx2", "neon", "portable")
 _REBUILD = "install a C++17 compiler, then install jquant again"

@@ -106,7 +106,7 @@ def _grids(q: QuantArray) -> dict[str, jax.Array]:
 @functools.cache
 def _target(name: str) -> str:
     handler = jax.ffi.pycapsule(getattr(library.core(), f"jq_xla_{name}"))
-    # With the version in its name, an old export is refused and not misread.
-    target = f"jquant_{name}_v{library.ABI}"
+    # Exports hold this name. A call that the handler would misread needs a new version.
+    target = f"jquant_{name}_v2"
     jax.ffi.register_ffi_target(target, handler, platform="cpu")
     return target

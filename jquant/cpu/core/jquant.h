@@ -15,7 +15,7 @@ extern "C" {
 
 /* Raise this, and its twin in library.py, with any change to this file or to the FFI calls
  * after which an older call would mean something else. Exports that make such calls are refused. */
-enum { JQ_ABI = 2 };
+enum { JQ_ABI = 3 };
 
 enum { JQ_F32, JQ_BF16, JQ_F16, JQ_E4M3, JQ_E8M0, JQ_I8, JQ_U8, JQ_DTYPES };
 enum { JQ_INT, JQ_TABLE, JQ_FLOAT };
