@@ -23,7 +23,8 @@ demo: $(VENV)/installed
 # and to use the older emitters of jaxlib 0.10, which take half as long. With every core busy,
 # compiling a program in pieces only adds two fifths.
 ONE_PIECE = --xla_cpu_parallel_codegen_split_count=1
-QUICK_XLA = XLA_FLAGS="--xla_backend_optimization_level=0 $(ONE_PIECE) $(OLD_EMITTERS)"
+QUICK_XLA = JAX_TRACEBACK_IN_LOCATIONS_LIMIT=0 \
+	XLA_FLAGS="--xla_backend_optimization_level=0 $(ONE_PIECE) $(OLD_EMITTERS)"
 OLD_EMITTERS = $$(ls $(VENV)/lib/*/site-packages | grep -q ^jaxlib-0.10 \
 	&& echo --xla_cpu_use_fusion_emitters=false)
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto $(ARGS)

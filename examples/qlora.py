@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument("--out", default="adapters.safetensors", help="where the adapters go")
     parser.add_argument("--quick", action="store_true", help="one step, on one layer")
     args = parser.parse_args()
-    steps, judged, match = (1, 1, "*.29.mlp.down_proj") if args.quick else (40, 12, "*")
+    steps, judged, match = (1, 1, "*.1.mlp.down_proj") if args.quick else (40, 12, "*")
     text = args.text.read_text("utf-8") if args.text else "\n\n".join(topics.values())
     held, rows = np.split(windows(text, judged + steps), [judged])
 

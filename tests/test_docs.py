@@ -8,11 +8,13 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import transformers
 
 import jquant
 from jquant.cli import commands
 from tests.test_docstrings import ARGUMENTS, resolve
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # test_chat.py runs the speculative one, on tiny models.
@@ -28,17 +30,34 @@ def case(path, code):
     return pytest.param(path, marks=marks, id=path.name)
 
 
+@pytest.fixture(scope="session")
+def short_model(tmp_path_factory):
+    """Two blocks of the model that the pages name. Other tests judge the answers of all thirty."""
+    folder = tmp_path_factory.mktemp("short")
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    load(MODEL, num_hidden_layers=2).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def workspace(request, tmp_path, monkeypatch):
+    """A folder of the model's name comes before the Hub."""
+    monkeypatch.chdir(tmp_path)
+    if request.node.get_closest_marker("hub"):
+        Path(MODEL).parent.mkdir()
+        Path(MODEL).symlink_to(request.getfixturevalue("short_model"))
+
+
 @pytest.mark.parametrize(
     "page", [case(p, code) for p in PAGES if (code := "".join(blocks(p, "python")))]
 )
-def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_a_pages_python_runs_from_top_to_bottom(page, workspace):
     exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {"__name__": "__main__"})
 
 
 @pytest.mark.parametrize("example", [case(path, path.read_text()) for path in EXAMPLES])
-def test_an_example_runs(example, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def test_an_example_runs(example, workspace, monkeypatch, capsys):
     quick = ["--quick"] if '"--quick"' in example.read_text() else []
     monkeypatch.setattr("sys.argv", [example.name, *quick])
     runpy.run_path(str(example), run_name="__main__")
