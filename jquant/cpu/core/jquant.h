@@ -13,8 +13,8 @@
 extern "C" {
 #endif
 
-/* Raise this, and its twin in library.py, with any change to this file or to the FFI calls
- * after which an older call would mean something else. Exports that make such calls are refused. */
+/* Raise this, and its twin in library.py, with any change to this file or to the FFI calls.
+ * If an export's call would then be misread, raise the version in array/ops/cpu.py too. */
 enum { JQ_ABI = 3 };
 
 enum { JQ_F32, JQ_BF16, JQ_F16, JQ_E4M3, JQ_E8M0, JQ_I8, JQ_U8, JQ_DTYPES };
