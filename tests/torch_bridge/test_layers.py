@@ -324,12 +324,20 @@ def test_compile():
         assert error(compiled(torch.tensor(ids)), want[ids]) < 2e-6
 
 
-def test_inductor_calls_the_core_and_fuses_decoding():
+# Else inductor first builds a test program for each instruction set, and a header for later runs.
+NO_PROBES = {"cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
+
+
+def test_inductor_calls_the_core_and_fuses_decoding(request):
     from torch._inductor.utils import run_and_get_code
+
+    # That function resets dynamo, after which torch 2.8 caches code without holding its back end.
+    # A later `torch.compile` would read the freed one.
+    request.addfinalizer(torch.compiler.reset)
 
     first, w1, bias1 = linear("int4", None, 100, 256)
     second, w2, bias2 = linear("int4", None, 256, 128, implementation="torch")
-    compiled = torch.compile(nn.Sequential(first, second), fullgraph=True)
+    compiled = torch.compile(nn.Sequential(first, second), fullgraph=True, options=NO_PROBES)
     # That cache does not notice a change to what a composite op does.
     with torch.no_grad(), torch._functorch.config.patch(enable_autograd_cache=False):
         y, (code,) = run_and_get_code(compiled, rows(1, 100))
