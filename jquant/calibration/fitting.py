@@ -138,9 +138,10 @@ def calibrate(
                 keep(product.matrix, q)
     starved = {at: matrices[at] for at in sorted(waiting) if at not in packed}
     _report_starved(list(starved.values()))
-    for at, matrix in (missed | starved).items():
-        unseen = balance_unseen(matrix.read()) if thorough else None
-        keep(at, matrix.rounded(key, waiting.get(at, unseen)))
+    for at, matrix in missed.items():
+        keep(at, matrix.rounded(key, balance_unseen(matrix.read()) if thorough else None))
+    for at, matrix in starved.items():
+        keep(at, matrix.rounded(key, waiting[at]))
     return [_stacked(w, [packed[i, m] for m in range(w.members)]) for i, w in enumerate(weights)]
 
 

@@ -12,10 +12,10 @@ Progress = Callable[[str, int, int], None]
 _WHOLE = 10**9
 
 
-def share_of(progress: Progress | None, share: float) -> Progress | None:
+def share_of(progress: Progress | None, share: float) -> Progress:
     """For one stage of a job, which takes about this share of its time."""
     if progress is None:
-        return None
+        return lambda *_: None
     return lambda name, size, total: progress(name, round(_WHOLE * share * size / total), _WHOLE)
 
 

@@ -13,7 +13,7 @@ from jquant.formats.activations import CacheRounding
 from jquant.models.calibration import texts
 from jquant.models.calibration.floats import FLOAT32, FloatModel
 from jquant.models.calibration.folding import finish
-from jquant.models.calibration.quick import check_quick, is_quick, quick_reader
+from jquant.models.calibration.quick import check_quick, quick_reader
 from jquant.models.generation.tokenizer import Tokenizer
 from jquant.models.generation.tokenizer_files import has_tokenizer
 from jquant.models.language_model import LanguageModel
@@ -36,7 +36,7 @@ def calibrated(
     if config is None:
         raise ValueError("Calibration needs a config to quantize by, such as 'nf4'.")
     schemes = state_dict.plan(model, config)
-    if is_quick(corpus):
+    if texts.is_quick(corpus):
         check_quick(schemes, config._kv_cache)
         with quick_reader(model, tensors, schemes, progress) as reader:
             names = (info.name for info in reader.infos)
@@ -57,7 +57,7 @@ def calibration_windows(
 ) -> np.ndarray:
     """Token ids [windows, length]."""
     length = min(texts.WINDOW, model.context)
-    if isinstance(corpus, str) and corpus == "self":
+    if texts.is_self(corpus):
         start = Tokenizer(files).start_ids() if has_tokenizer(files := tensors.files()) else []
         return texts.written_by(_writer(model, tensors), _WINDOWS, length, start, progress)
     if texts.is_text(corpus):

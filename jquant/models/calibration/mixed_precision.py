@@ -21,7 +21,7 @@ from jquant.formats.scheme import Scheme
 from jquant.models.calibration.calibrate import calibration_windows, language_model
 from jquant.models.calibration.floats import FloatModel
 from jquant.models.calibration.folding import fold, norms_of
-from jquant.models.calibration.texts import Corpus
+from jquant.models.calibration.texts import Corpus, is_self
 from jquant.models.language_model import LanguageModel
 from jquant.models.weights import state_dict
 from jquant.utils.errors import naming
@@ -72,7 +72,7 @@ def budget_for(
         raise ValueError(f"{source} is quantized already. Start from the float model.")
     floats = FloatModel(model, tensors, state_dict.plan(model, as_config("int8")))
     _room(floats, bits)
-    writing = 0.25 if isinstance(corpus, str) and corpus == "self" else 0
+    writing = 0.25 if is_self(corpus) else 0
     windows = calibration_windows(corpus, model, tensors, share_of(progress, writing))
     batches = list(windows[:: -(-len(windows) // _WINDOWS), None])
     sensitivity = sensitivity_of(

@@ -20,16 +20,12 @@ from jquant.models.weights.chunked import ChunkedReader, Preparation
 from jquant.quantizer.inputs import Inputs
 from jquant.tracing.program import program_of
 from jquant.utils.errors import naming
-from jquant.utils.progress import Progress
+from jquant.utils.progress import Progress, share_of
 
 _WINDOWS, _LENGTH = 4, 256
 # A tokenizer numbers its common tokens first. They are more like text than the rest, and the table
 # need not be read past them.
 _COMMON_TOKENS = 8192
-
-
-def is_quick(corpus: object) -> bool:
-    return isinstance(corpus, str) and corpus == "quick"
 
 
 def quick_reader(
@@ -39,11 +35,7 @@ def quick_reader(
     progress: Progress | None,
 ) -> ChunkedReader:
     """Measures the model, and gives what will quantize it. Each of the two is half the progress."""
-
-    def advance(name: str, size: int, total: int) -> None:
-        if progress is not None:
-            progress(name, size, 2 * total)
-
+    advance = share_of(progress, 0.5)
     floats = FloatModel(model, tensors, schemes, min(model.vocabulary, _COMMON_TOKENS))
     if not floats.weights:
         raise ValueError(f"{tensors.path} has no float weight to calibrate. Start from floats.")

@@ -25,6 +25,14 @@ _PIECE, _WARM = 64, 1.2
 _SLICE = 2**20
 
 
+def is_quick(corpus: object) -> bool:
+    return isinstance(corpus, str) and corpus == "quick"
+
+
+def is_self(corpus: object) -> bool:
+    return isinstance(corpus, str) and corpus == "self"
+
+
 def is_text(corpus: object) -> bool:
     strings = isinstance(corpus, Sequence) and all(isinstance(each, str) for each in corpus)
     return strings or isinstance(corpus, os.PathLike)

@@ -8,6 +8,7 @@ import torch
 import jquant
 import torch_bridge  # noqa: F401
 from jquant.models.calibration import quick
+from jquant.models.conversion import convert
 from jquant.models.weights import chunked
 from tests.architectures.listed import fields_of
 from tests.reference import relative_error
@@ -90,3 +91,9 @@ def test_it_does_not_choose_a_size(uneven, run, tmp_path):
         "quantize", uneven[0], tmp_path, "--bits-per-weight", 4, "--calibrate", "quick"
     )
     assert (code, "needs text" in err) == (2, True)
+
+
+def test_its_progress_adds_up_to_the_whole(uneven, tmp_path):
+    shares = []
+    convert(uneven[0], tmp_path / "out", INT8, lambda _, n, of: shares.append(n / of), quick=True)
+    assert sum(shares) == pytest.approx(1)
