@@ -23,11 +23,17 @@ demo: $(VENV)/installed
 # and to use the older emitters of jaxlib 0.10, which take half as long. With every core busy,
 # compiling a program in pieces only adds two fifths.
 ONE_PIECE = --xla_cpu_parallel_codegen_split_count=1
-QUICK_XLA = JAX_TRACEBACK_IN_LOCATIONS_LIMIT=0 \
-	XLA_FLAGS="--xla_backend_optimization_level=0 $(ONE_PIECE) $(OLD_EMITTERS)"
+UNOPTIMIZED = --xla_backend_optimization_level=0 $(ONE_PIECE)
+QUICK_XLA = $(NO_EXTRAS) XLA_FLAGS="$(UNOPTIMIZED) $(OLD_EMITTERS)"
 OLD_EMITTERS = $$(ls $(VENV)/lib/*/site-packages | grep -q ^jaxlib-0.10 \
 	&& echo --xla_cpu_use_fusion_emitters=false)
-PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto $(ARGS)
+# JAX would note a traceback for each op, and hash each program for a cache that has no folder.
+NO_EXTRAS = JAX_TRACEBACK_IN_LOCATIONS_LIMIT=0 JAX_ENABLE_COMPILATION_CACHE=false
+# Compiling makes small objects by the million. jemalloc, if it is installed, saves 5 to 10%.
+JEMALLOC = $(wildcard /usr/lib/$(shell uname -m)-linux-gnu/libjemalloc.so.2)
+TEST_ENV = OMP_NUM_THREADS=1 PYTHONPATH="$(CURDIR)/tests/startup$${PYTHONPATH:+:$$PYTHONPATH}" \
+	$(JEMALLOC:%=LD_PRELOAD=%)
+PYTEST = $(TEST_ENV) $(BIN)/pytest -q -n auto $(ARGS)
 # Formats, the quantizer, the ops and their kernels, the transform, the Flax layers, and files.
 CORE_TESTS = $(addprefix tests/,formats config quantizer array cpu params transform linen nnx \
 	test_flax_layers.py test_golden.py)

@@ -5,7 +5,7 @@ GPU_TARGETS = sm_80 sm_89 sm_90 sm_100 sm_120
 # The kernels need Python 3.12. A pyenv shim is on PATH even where it does not work.
 PYTHON_312 ?= $(shell python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null \
 	|| echo "$$(pyenv prefix 3.12)/bin/python")
-WITHOUT_CARD = JAX_PLATFORMS=cpu OMP_NUM_THREADS=1
+WITHOUT_CARD = JAX_PLATFORMS=cpu $(TEST_ENV)
 
 .PHONY: gpu-check gpu-tune gpu-counts gpu-compile-all test-gpu
 
@@ -16,11 +16,11 @@ gpu-tune:
 	$(GPU_PYTHON) -m benchmarks.gpu_tune $(ARGS)
 
 test-gpu:
-	$(MAKE) -f gpu.mk -j2 test-gpu-oldest test-gpu-newest
+	$(MAKE) -j2 test-gpu-oldest test-gpu-newest
 
 # The interpreter's time goes into compiling, so XLA is told not to optimize its CPU code.
 test-gpu-%: .venv-gpu-%/ready
-	$(WITHOUT_CARD) XLA_FLAGS=--xla_backend_optimization_level=0 \
+	$(WITHOUT_CARD) $(NO_EXTRAS) XLA_FLAGS="$(UNOPTIMIZED)" \
 		.venv-gpu-$*/bin/python -m pytest -q -p no:cacheprovider tests/gpu
 
 gpu-counts: .venv-gpu-oldest/ready

@@ -7,9 +7,6 @@ from jquant.cli import compile_cache, main
 from jquant.cpu import library
 from jquant.utils.errors import notice_once
 
-# With JAX, torch and transformers imported, the usual collections take an eighth of the time.
-gc.set_threshold(100_000, 50, 50)
-
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None
 )
@@ -26,6 +23,18 @@ def pytest_collection_modifyitems(config, items):
         marks = [{mark.name for mark in item.iter_markers()} for item in items]
         passes = ["optimized" if names & {"hub", "optimized"} else "quick" for names in marks]
         items[:] = [item for item, own in zip(items, passes, strict=True) if own == which]
+
+
+def pytest_collection_finish():
+    """What is imported lasts, so a collection need not scan it."""
+    gc.freeze()
+
+
+@pytest.fixture
+def as_a_user(monkeypatch):
+    """For a process whose memory is judged: it starts without the Makefile's ways to be quick."""
+    for name in "LD_PRELOAD", "PYTHONPATH":
+        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture(autouse=True)

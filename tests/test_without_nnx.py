@@ -1,5 +1,6 @@
 """Some releases of flax cannot import `flax.nnx` on some of jax. Only NNX's layers may suffer."""
 
+import os
 import subprocess
 import sys
 
@@ -63,7 +64,7 @@ assert torch.equal(torch_bridge.from_flax(variables, new())(x), model(x))
 @pytest.fixture
 def without_nnx(tmp_path, monkeypatch):
     """Runs code in a new process, and gives what it printed."""
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
     def run(code, error="ImportError"):

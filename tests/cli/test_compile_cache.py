@@ -22,7 +22,8 @@ cli.main()
 def test_an_entry_that_was_cut_short_spoils_no_later_run(tmp_path):
     def warnings(room=2**30):
         environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
-        environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+        for name in "JAX_COMPILATION_CACHE_DIR", "JAX_ENABLE_COMPILATION_CACHE":
+            environment.pop(name, None)
         command = [sys.executable, "-B", "-c", PROGRAM, "double", str(room)]
         result = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert result.stdout == "[2, 4]\n", result.stderr

@@ -162,7 +162,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_refused_under_a_cap(case, tmp_path):
+def test_refused_under_a_cap(case, tmp_path, as_a_user):
     make, words = CASES[case]
     command = [sys.executable, "-c", CAPPED, make(tmp_path)]
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}

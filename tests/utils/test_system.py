@@ -30,7 +30,7 @@ def test_the_cache_folder_is_made_where_it_has_always_been(monkeypatch, tmp_path
     assert (tmp_path / "other" / "jquant").is_dir()
 
 
-def test_peak_memory_is_the_programs_own_and_not_its_parents():
+def test_peak_memory_is_the_programs_own_and_not_its_parents(as_a_user):
     ballast = b"a" * (300 << 20)
     code = "from jquant.utils import system; len(b'a' * (100 << 20)); print(system.peak_memory())"
     peak = int(subprocess.check_output([sys.executable, "-c", code]))

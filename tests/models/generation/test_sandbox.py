@@ -77,7 +77,7 @@ for template, words in json.load(sys.stdin).items():
 """
 
 
-def test_what_has_no_end_is_refused_under_a_cap():
+def test_what_has_no_end_is_refused_under_a_cap(as_a_user):
     command, given = [sys.executable, "-c", CAPPED], json.dumps(ENDLESS)
     lines = subprocess.run(command, input=given, capture_output=True, text=True).stdout.splitlines()
     for (template, words), line in zip(ENDLESS.items(), lines, strict=True):
