@@ -98,7 +98,12 @@ class Tokenizer:
         _check_bytes(plain, context)
         source = _TEMPLATE if _TEMPLATE in self._files else SETTINGS
         with failing_as(f"The model's chat template ({source}) failed"):
-            return _utf8(chat_template.render(template, plain, self.special_tokens)).decode()
+            if not (text := chat_template.render(template, plain, self.special_tokens)):
+                raise ValueError(
+                    f"it made no text of {given!r:.80}. Check the template and the messages' "
+                    "roles, or continue plain text with chat=False."
+                )
+            return _utf8(text).decode()
 
     def checked_template(self, arguments: Arguments) -> str:
         """The chat template for these arguments. A model may have a second one for tools."""

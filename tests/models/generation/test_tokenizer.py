@@ -43,6 +43,8 @@ def test_chat_templates():
         (None, "no chat template"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("", "chat template .* made no text of .*Hello.* chat=False"),
+        ("{% if messages[0].role == 'human' %}x{% endif %}", "made no text of .*'user'"),
     ],
 )
 def test_templates_that_fail(template, message):
