@@ -88,6 +88,7 @@ def surface():
         yield from describe(name, importlib.import_module(name))
     yield from members("lm", LanguageModel)
     yield from members("chat", Chat)
+    yield from ("lm.params", "chat.messages", "torch_bridge.MoQ.bits")  # Set by `__init__`.
     yield from (line for line in members("cache", Cache) if not line.startswith("cache.empty"))
     for _, command in sorted(commands.commands.items()):
         yield from flags(command)
