@@ -111,7 +111,7 @@ def generate(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Stream an answer from MODEL, a Hugging Face name or a folder."""
+    """Stream an answer from MODEL, a Hugging Face name, a folder or a GGUF file."""
     from jquant.array.trees import offloaded_bytes
     from jquant.models.generation.answers import pieces_of
     from jquant.models.generation.batching import STREAM_RUN

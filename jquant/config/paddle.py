@@ -39,7 +39,8 @@ class PaddleConfig:
             or a dict from these to regular expressions over layers' names.
         quant_type: A weight-only algorithm; or `"a8w8"`, `"a8w8c8"`, `"a8w8_fp8"` or
             `"a8w8c8_fp8"`, which round activations by static scales, and so need `calibrate=`.
-        shift, smooth: Whether to centre, and to smooth, the inputs of layers that follow a norm.
+        shift: Whether to centre the inputs of layers that follow a norm.
+        smooth: Whether to smooth them.
         shift_smooth_all_linears: Extends those two to every linear layer.
         quant_round_type: For static activations, 0 rounds ties to even, and 1 away from zero.
         llm_int8_threshold: In `"llm.int8"`, a feature that passes it stays float.
@@ -57,10 +58,10 @@ class PaddleConfig:
         dtype: Must stay None. Weights decode to the type that they had.
         ignore_modules: Regular expressions for the layers that stay float.
         group_size: In the weight-only algorithms and `"a8w8"`, the inputs to a scale; -1 is all.
-        apply_hadamard, hadamard_block_size: Whether to rotate inputs and weights, and in blocks of
-            what size.
-        quant_input_grad, quant_weight_grad: Whether `"fp8linear"` rounds the output's gradient on
-            its way to the input's, and to the weight's.
+        apply_hadamard: Whether to rotate inputs and weights.
+        hadamard_block_size: The size of that rotation's blocks.
+        quant_input_grad: Whether `"fp8linear"` rounds the output's gradient, for the input's.
+        quant_weight_grad: The same, for the weight's.
         apply_online_actscale_step: In training, for how many calls a batch uses its own scale.
         actscale_moving_rate: After those, a batch's weight in the stored scale's moving average.
         fp8_format_type: Rounded gradients are e5m2 under `"hybrid"`, or else `"e4m3"`.

@@ -117,3 +117,4 @@ _ROWS = (
 )
 
 FORMATS: Mapping[str, Format] = MappingProxyType({row.name: row for row in _ROWS})
+"""Every format by its name, such as `"int4"`."""

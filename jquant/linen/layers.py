@@ -66,7 +66,8 @@ class QuantEmbed(nn.Embed):
     Attributes:
         scheme: How the table is packed, along its features. None accepts any packed table, and
             initializes int8.
-        implementation, precision: For `attend`, as in `jquant.matmul`.
+        implementation: For `attend`, as in `jquant.matmul`.
+        precision: Likewise.
     """
 
     scheme: SchemeLike = None
