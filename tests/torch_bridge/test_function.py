@@ -173,6 +173,25 @@ def test_strides_count_from_where_a_slice_starts():
         torch_bridge.to_function(Calls(lambda x: x[:1].as_strided((2,), (16,))), x)[0]({}, x)
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Embedding(64, 32),
+        lambda: torch_bridge.quantize_model(nn.Embedding(64, 32), "int8"),
+        lambda: nn.EmbeddingBag(64, 32),
+        lambda: Calls(lambda ids: torch.arange(64.0).index_select(0, ids[:, 0])),
+        lambda: Calls(lambda ids: torch.arange(64.0)[:, None].gather(0, ids)),
+    ],
+    ids=["table", "packed", "bag", "index_select", "gather"],
+)
+def test_a_negative_id_is_out_of_range(make):
+    model, ids = make(), np.array([[63], [0], [-1], [-64], [64]])
+    fn, params = torch_bridge.to_function(model, ids)
+    got = jax.jit(fn)(params, ids)
+    np.testing.assert_allclose(got[:2], in_torch(model, ids[:2]), atol=1e-6)
+    assert np.isnan(got[2:]).all()
+
+
 def test_64_bits_are_narrowed_only_where_nothing_is_lost():
     model = Calls(lambda x: (x.double() * 0 + torch.finfo(torch.float64).min).softmax(0))
     assert torch_bridge.to_function(model, PIXELS)[0]({}, PIXELS).max() == 0.5
@@ -202,6 +221,10 @@ def test_refusals():
         torch_bridge.to_function(Calls(slice), x)
     with pytest.raises(ValueError, match="not a function"):
         torch_bridge.to_function(lambda x: x, x)
+    with pytest.raises(ValueError, match="TorchScript"):
+        torch_bridge.to_function(torch.jit.script(nn.ReLU()), x)
+    with pytest.raises(TypeError, match=r"Linear was called with a tuple\. Give its arguments one"):
+        torch_bridge.to_function(nn.Linear(3, 2), (x,))
     fn, params = torch_bridge.to_function(nn.Linear(3, 2), x)
     with pytest.raises(ValueError, match=r"bias is missing in the parameters, but \(2,\)"):
         fn({"weight": params["weight"]}, x)

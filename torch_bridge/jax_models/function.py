@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from torch import Tensor, fx, nn
+from torch import Tensor, fx, jit, nn
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
@@ -61,6 +61,8 @@ def to_function(
             f"Expected a torch.nn.Module, not a {type(module).__name__}. To convert a method or a "
             "function, call it in the `forward` of a module that holds its weights."
         )
+    if isinstance(module, jit.ScriptModule):
+        raise ValueError("torch.export cannot trace TorchScript. Give the module it was made from.")
     weights = weights_of(module)
     params = {name: _parameter(name, weight) for name, weight in to_jax(weights).items()}
     example = _Call.of(example_args, example_kwargs)[0]
@@ -191,10 +193,22 @@ def _program(twin: nn.Module, example: _Call, order: Any, call: _Call) -> _Progr
             "traced; the error above shows where. Branch with torch.where. If the value is a flag, "
             "give it to to_function as a keyword, and not to the function under jit."
         ) from error
+    except (AttributeError, TypeError) as error:  # The module's own, if it is given other types.
+        error.add_note(_how_called(twin, call))
+        raise
     graph.check_supported(exported.graph_module)
     _warn_of_changes(exported)
     readers = _readers(twin, exported)
     return _Program(exported.graph_module, exported.range_constraints, readers, structure)
+
+
+def _how_called(twin: nn.Module, call: _Call) -> str:
+    args, kwargs = call.structure.unflatten(call.leaves)
+    given = [*map(briefly, args), *(f"{key}={briefly(value)}" for key, value in kwargs.items())]
+    return (
+        f"The {type(twin).__name__} was called with {', '.join(given) or 'nothing'}. Give its "
+        "arguments one by one, or a dict's with **, and each tensor as a tensor or an array."
+    )
 
 
 def _readers(twin: nn.Module, exported: ExportedProgram) -> list[Callable[[Params], Any]]:

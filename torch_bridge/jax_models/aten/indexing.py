@@ -9,6 +9,11 @@ from jax import Array
 _UPDATES = {"sum": "add", "mean": "add", "prod": "multiply", "amax": "max", "amin": "min"}
 
 
+def from_zero(index: Array) -> Array:
+    """Only torch's `x[index]` counts from the end. Elsewhere a negative index is out of range."""
+    return jnp.where(index < 0, jnp.iinfo(index.dtype).max, index)
+
+
 def _key(indices: Sequence[Array | None]) -> tuple:
     return tuple(slice(None) if index is None else index for index in indices)
 
@@ -41,7 +46,7 @@ def _masked_scatter(x: Array, mask: Array, source: Array) -> Array:
 def _places(dim: int, index: Array) -> tuple[Array, ...]:
     """torch does not broadcast `index`, which may be shorter than the array along any axis."""
     places = list(jnp.ix_(*map(jnp.arange, index.shape)))
-    places[dim] = index
+    places[dim] = from_zero(index)
     return tuple(places)
 
 
@@ -78,6 +83,7 @@ def _embedding_bag(
     padding_idx: int = -1,
 ) -> tuple[Array, None, None, None]:
     """The other results serve only torch's backward pass."""
+    ids = from_zero(ids)
     count, rows = offsets.shape[0] - include_last_offset, jnp.take(weight, ids, 0)
     rows = rows if weights is None else rows * weights[:, None]
     bags = (jnp.arange(ids.shape[0])[:, None] >= offsets).sum(1) - 1
@@ -87,9 +93,9 @@ def _embedding_bag(
 
 
 OPS: dict[str, Callable[..., Any]] = {
-    "embedding": lambda weight, ids, *training: jnp.take(weight, ids, 0),
+    "embedding": lambda weight, ids, *training: jnp.take(weight, from_zero(ids), 0),
     "_embedding_bag _embedding_bag_forward_only": _embedding_bag,
-    "index_select": lambda x, dim, index: jnp.take(x, index.ravel(), dim),
+    "index_select": lambda x, dim, index: jnp.take(x, from_zero(index).ravel(), dim),
     "index.Tensor": lambda x, indices: x.at[_key(indices)].get(mode="fill"),
     "gather": _gather,
     "index_put": _index_put,

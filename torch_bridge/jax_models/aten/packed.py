@@ -11,6 +11,7 @@ from jax import Array
 
 import jquant
 from jquant.array import is_packed
+from torch_bridge.jax_models.aten.indexing import from_zero
 
 
 def _product(x: Array, w: Any, precision: Any, implementation: str, index: Any = None) -> Array:
@@ -32,6 +33,7 @@ def _gathered(x: Array, index: Array, parts: Sequence[Any], form: str, *options:
 
 
 def _decode(parts: Sequence[Any], form: str, dtype: Any, ids: Array | None) -> Array:
+    ids = None if ids is None else from_zero(ids)
     if not is_packed(w := parts[0]):
         return w.mT if ids is None else jnp.take(w.T, ids, 0)
     return jquant.dequantize(w.T) if ids is None else jquant.take(w.T, ids)
