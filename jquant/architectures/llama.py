@@ -60,6 +60,7 @@ def read_windows(
     if len(kinds) != len(sliding) or any(kind not in names for kind in kinds):
         raise ValueError(
             f"layer_types={kinds!r:.200} must give each of {len(sliding)} layers one of {names}."
+            + ("" if window else " For 'sliding_attention', set sliding_window and turn it on.")
         )
     return tuple(window if kind == "sliding_attention" else None for kind in kinds)
 

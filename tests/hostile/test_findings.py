@@ -42,6 +42,7 @@ def rope(kind, **fields):
         (rope("longrope", short_factor=[0] * 8), "short_factor must be a list of 8 numbers"),
         (QWEN | {"max_window_layers": "1"}, "max_window_layers must be an integer"),
         (QWEN | {"layer_types": 2}, "layer_types must be a list"),
+        (QWEN | {"layer_types": ["sliding_attention"], "sliding_window": None}, "set sliding_wi"),
         (GPT2 | {"n_head": 33}, "n_head=33 does not divide"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

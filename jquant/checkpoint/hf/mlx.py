@@ -1,10 +1,14 @@
 """MLX's affine formats, and its 4-bit and 8-bit floats."""
 
-from collections.abc import Mapping
+import contextlib
+import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from jquant.architectures.registry import read_architecture
+from jquant.architectures.tensors import tensor_infos
 from jquant.checkpoint.hf.floats import E4M3, E8M0
 from jquant.checkpoint.hf.integers import as_stream
 from jquant.checkpoint.hf.layer import DISAGREE, Layer, Method, not_read
@@ -42,6 +46,27 @@ class Mlx(Method):
         name, dtype = _FLOATS[mode]
         parts["scale"] = layer.grid(".scales", tile, shape, [np.uint8]).view(dtype)
         return PlainTensor(Scheme(name, tile), shape, parts)
+
+    def check_inputs(self, config: Mapping[str, Any], layers: Iterable[Layer]) -> None:
+        """Twice the bits in half the group fit the same tensors. Only the model's sizes tell."""
+        shapes = _shapes(config)
+        for layer in (layer for layer in layers if layer.name in shapes):
+            _, bits, group = self._layers.get(layer.name, self._usual)
+            (outputs, groups), (rows, inputs) = layer.shape(".scales", 2), shapes[layer.name]
+            if outputs == rows and groups * group != inputs:
+                raise ValueError(
+                    f"With bits={bits} and group_size={group}, {layer.name!r} has {groups * group} "
+                    f"inputs, where the model has {inputs}. {DISAGREE}"
+                )
+
+
+def _shapes(config: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    """Each matrix's [out, in], if the architecture is known."""
+    with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):
+        infos = tensor_infos(read_architecture(config))
+        kinds = "linear", "embedding", "router"
+        return {i.layer: i.shape for i in infos if i.kind in kinds and not i.is_stack}
+    return {}
 
 
 def _settings(fields: Mapping[str, Any]) -> tuple[str, int, int]:

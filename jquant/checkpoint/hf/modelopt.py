@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jquant.checkpoint.hf.floats import E4M3, Fp8, read_fp8
-from jquant.checkpoint.hf.layer import Layer, Method, not_read
+from jquant.checkpoint.hf.layer import DISAGREE, Layer, Method, not_read
 from jquant.formats.plain import PlainTensor
 from jquant.formats.scheme import Scheme, Tile
 from jquant.formats.spec import FLOAT_DTYPES
@@ -68,12 +68,15 @@ class ModelOpt(Method):
 
     def _algorithm_of(self, layer: str) -> tuple[Tile, str | None]:
         """A mixed checkpoint lists the layer, or a module around it, such as all the experts."""
-        while layer and layer not in self._layers:
-            layer = layer.rpartition(".")[0]
-        return _algorithm(self._layers.get(layer, {}).get("quant_algo", self._usual))
+        listed = layer
+        while listed and listed not in self._layers:
+            listed = listed.rpartition(".")[0]
+        if not listed and str(self._usual).upper() == "MIXED_PRECISION":
+            raise ValueError(f"{layer!r} is quantized, but not in quantized_layers. {DISAGREE}")
+        return _algorithm(self._layers.get(listed, {}).get("quant_algo", self._usual))
 
 
 def _algorithm(name: object) -> tuple[Tile, str | None]:
     if (found := _ALGORITHMS.get(str(name).upper())) is None:
-        raise not_read(f"Model Optimizer's {name!r:.80}, only {', '.join(_ALGORITHMS)}")
+        raise not_read(f"Model Optimizer's quant_algo={name!r:.80}, only {', '.join(_ALGORITHMS)}")
     return found

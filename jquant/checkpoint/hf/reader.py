@@ -73,6 +73,8 @@ def import_tensors(
         )
     if isinstance(method, Gptq | AutoRound):
         _drop_filler_biases(config, layers, rest)
+    if isinstance(method, Mlx):
+        method.check_inputs(config, layers)
     divisors = take_divisors({layer.name for layer in layers}, rest)
     readers: dict[str, Callable[[], Any]] = {name: entry.read for name, entry in rest.items()}
     for layer in layers:
@@ -93,12 +95,9 @@ def check_unquantized(entries: Mapping[str, Entry]) -> None:
 
 def _check_float(entries: Mapping[str, Entry]) -> None:
     for name, entry in entries.items():
-        if (
-            len(entry.shape) > 1
-            and entry.dtype.itemsize == 1
-            and entry.dtype != np.bool_
-            and not name.endswith("bias")
-        ):
+        is_bytes = entry.dtype.itemsize == 1 and entry.dtype != np.bool_
+        is_words = entry.dtype == np.uint32 and name.endswith(".weight")
+        if len(entry.shape) > 1 and (is_bytes or is_words) and not name.endswith("bias"):
             raise ValueError(
                 f"{name!r} holds {entry.dtype} codes, but their scale is missing, so the "
                 "checkpoint is incomplete."

@@ -168,7 +168,8 @@ def _converted(param: Any, dtype: np.dtype, only_looked_up: bool) -> Any:
 def check_tensor(info: TensorInfo, weight: Any) -> None:
     if weight.shape != info.shape:
         raise ValueError(
-            f"the checkpoint has shape {weight.shape}, but config.json implies {info.shape}."
+            f"the checkpoint has shape {weight.shape}, but config.json implies {info.shape}. "
+            "Fetch both from the same source."
         )
     if weight.dtype not in (*FLOAT_DTYPES, np.float64):
         raise ValueError(f"the checkpoint has {weight.dtype}, where a float weight should be.")

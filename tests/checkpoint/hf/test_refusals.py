@@ -87,6 +87,42 @@ def test_codes_without_a_config_or_a_scale(tmp_path):
         read_all(tmp_path)
 
 
+def test_mlxs_words_without_their_scales(tmp_path):
+    write_folder(tmp_path, {"a.weight": np.ones((4, 8), np.uint32)}, dict(quant_method="mlx"))
+    with pytest.raises(ValueError, match=r"'a\.weight' holds uint32 codes, but their scale is"):
+        read_all(tmp_path)
+
+
+def test_mlxs_settings_that_fit_the_tensors_but_not_the_model(tmp_path):
+    grid = np.ones((8, 2), np.float16)
+    parts = dict(weight=np.ones((8, 16), np.uint32), scales=grid, biases=grid)
+    tensors = {f"model.embed_tokens.{name}": part for name, part in parts.items()}
+    model = dict(model_type="llama", vocab_size=8, hidden_size=128, intermediate_size=32)
+    model |= dict(num_attention_heads=2, num_hidden_layers=1)
+    write_folder(tmp_path, tensors, dict(quant_method="mlx", bits=4, group_size=64), **model)
+    assert read_all(tmp_path)["model.embed_tokens.weight"].shape == (8, 128)
+    write_folder(tmp_path, tensors, dict(quant_method="mlx", bits=8, group_size=32), **model)
+    with pytest.raises(ValueError, match=r"bits=8 and group_size=32, .* has 64 inputs, where"):
+        read_all(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({}, "quant_algo=None"),
+        (
+            dict(quant_algo="MIXED_PRECISION", quantized_layers={"b": {"quant_algo": "FP8"}}),
+            "'a' is quantized, but not in quantized_layers",
+        ),
+    ],
+)
+def test_a_layer_with_no_algorithm(settings, words, tmp_path):
+    tensors = {"a.weight": np.ones((4, 32), np.uint8), "a.weight_scale": np.ones(1, np.float32)}
+    write_folder(tmp_path, tensors, dict(quant_method="modelopt", **settings))
+    with pytest.raises(ValueError, match=words):
+        read_all(tmp_path)
+
+
 def test_command_line_reports_a_refusal(tmp_path, capsys):
     code, printed = run(capsys, "inspect", altered(AWQ, tmp_path, version="marlin"))
     assert code == 1
