@@ -18,7 +18,7 @@ def prefill(lm: LanguageModel, batch: int, length: int) -> Contender:
     ids = prompts(batch, length)
 
     def run() -> float:
-        lm.generate_ids(ids, max_new_tokens=1)
+        lm.generate_ids(ids, max_new_tokens=1, max_batch=batch)
         return ids.size
 
     return run
@@ -27,6 +27,6 @@ def prefill(lm: LanguageModel, batch: int, length: int) -> Contender:
 def decode(lm: LanguageModel, batch: int, context: int, rounds: int) -> Contender:
     """Greedy decoding, as `generate_ids` does it."""
     requests = lm._requests(prompts(batch, context), 1 + (1 + rounds) * STEPS)
-    runs = iter(lm._batch(requests, (), {}))
+    runs = iter(lm._batch(requests, (), {}, batch))
     next(runs)
     return lambda: sum(map(len, next(runs).values()))

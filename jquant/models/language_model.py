@@ -20,7 +20,7 @@ from jquant.models import step
 from jquant.models.generation.answers import Answer, Stop, checked_stops, pieces_of
 from jquant.models.generation.batching import STREAM_RUN, Batch
 from jquant.models.generation.chat import Chat
-from jquant.models.generation.requests import Request, listed_ids, requests_of
+from jquant.models.generation.requests import Request, for_each_prompt, listed_ids, requests_of
 from jquant.models.generation.sampling import checked_integer, make_sampler
 from jquant.models.generation.steps import LONGEST_RUN, NONE
 from jquant.models.generation.tokenizer import Arguments, Prompt, Tokenizer
@@ -185,8 +185,8 @@ class LanguageModel:
                 default it does if the model has one.
             template: Arguments for the chat template, such as `tools` and `enable_thinking`.
             stop: A string, or a list of them. An answer ends before the first that it would hold.
-            max_batch: The most prompts to answer at once; by default all. As soon as one ends,
-                another takes its place.
+            max_batch: The most prompts to answer at once: by default 64 on a CPU, and 256 on a GPU.
+                As soon as one ends, another takes its place.
             **sampling: Decoding is greedy unless `temperature` is above 0. Then `top_k` keeps that
                 many of the likeliest tokens, `top_p` the fewest whose chances add up to it, and
                 `min_p` those with that share of the likeliest one's chance; an integer `seed`
@@ -205,7 +205,8 @@ class LanguageModel:
         """
         alone = not isinstance(prompt, list | tuple) or any(isinstance(p, Mapping) for p in prompt)
         prompts: Any = [prompt] if alone or not prompt else prompt
-        ids, continued = zip(*(self._encode(each, chat, template) for each in prompts), strict=True)
+        encoded = for_each_prompt(lambda each: self._encode(each, chat, template), prompts)
+        ids, continued = zip(*encoded, strict=True)
         requests, stops = self._requests(ids, max_new_tokens), checked_stops(stop)
         run = STREAM_RUN if stops else LONGEST_RUN  # Only the host can see a stop string.
         batch = self._batch(requests, self._stop_ids, sampling, max_batch, run)
@@ -297,7 +298,7 @@ class LanguageModel:
         max_batch: int | None = None,
         run: int = LONGEST_RUN,
     ) -> Batch:
-        width = len(requests) if max_batch is None else checked_integer("max_batch", max_batch, 1)
+        width = None if max_batch is None else checked_integer("max_batch", max_batch, 1)
         sampler = make_sampler(**sampling)
         if sampler.temperature and hosts.spans_hosts(self.params):
             sampler = sampler._replace(seed=hosts.broadcast(sampler.seed))

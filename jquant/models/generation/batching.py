@@ -26,6 +26,10 @@ from jquant.params import hosts
 # Prompts are read this many tokens at a time.
 _CHUNK = {"cpu": 64}
 _DEFAULT_CHUNK = 256
+# The most rows for each device, unless `max_batch` is given. Each takes a cache, and the CPU core
+# reads a weight again for every 64.
+_ROWS = {"cpu": 64}
+_DEFAULT_ROWS = 256
 _FEWEST_SLOTS = 512
 # The tokens of a run whose text someone waits for.
 STREAM_RUN = 2
@@ -59,7 +63,7 @@ class Batch:
         requests: Sequence[Request],
         sampler: Sampler,
         stop_ids: Sequence[int],
-        max_batch: int,
+        max_batch: int | None,
         run: int,
     ) -> None:
         self._decoder, self.params, self._sampler, self._run = decoder, params, sampler, run
@@ -68,7 +72,8 @@ class Batch:
         # The longest answers start first, so that few rows are idle at the end.
         numbers = (number for number, request in enumerate(requests) if request.count)
         self._waiting = collections.deque(sorted(numbers, key=lambda n: -requests[n].count))
-        self._width = min(len(self._waiting), max_batch)
+        usual = _ROWS.get(jax.default_backend(), _DEFAULT_ROWS) * decoder.batch_devices
+        self._width = min(len(self._waiting), max_batch or usual)
         self._serving: dict[int, int] = {}  # The number of each row's request.
         self._stops = np.zeros(decoder.model.vocabulary + 1, bool)
         self._stops[[*stop_ids, -1]] = True
@@ -83,6 +88,11 @@ class Batch:
         try:
             yield from hosts.noticing_lost_hosts(self._runs())
         except (RuntimeError, ValueError) as error:
+            if "RESOURCE_EXHAUSTED" in str(error):
+                error.add_note(
+                    f"The batch has {self._width} rows, each with a cache of {self._slots():,} "
+                    "tokens. Lower max_batch or max_new_tokens, or shorten the longest prompt."
+                )
             if "KeyboardInterrupt" not in str(error):
                 raise
             self.cache = None  # Ctrl-C came while a callback fetched weights, and failed the step.
@@ -103,6 +113,9 @@ class Batch:
             else:
                 return
 
+    def _slots(self) -> int:
+        return slots_for(max(len(each.prompt) + each.count for each in self._requests))
+
     def _steps_left(self, number: int) -> int:
         """How many tokens a request can add with what the cache holds."""
         request = self._requests[number]
@@ -113,9 +126,8 @@ class Batch:
     def _admit(self, new: Mapping[int, int]) -> dict[int, list[int]]:
         """Reads the prompts of these requests into their rows."""
         if self.cache is None:
-            slots = slots_for(max(len(each.prompt) + each.count for each in self._requests))
             rows = rows_for(self._width, self._decoder.batch_devices)
-            self.cache = self._decoder.empty_cache(self.params, rows, slots)
+            self.cache = self._decoder.empty_cache(self.params, rows, self._slots())
         if self._reads_together(len(new)):
             tokens, self.cache = self._read(self.cache, new)
             ids = {row: np.asarray(tokens)[row, None] for row in new}

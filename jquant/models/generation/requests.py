@@ -1,13 +1,14 @@
 """What is asked of generation, checked."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jquant.architectures.description import Architecture
 from jquant.models.generation.sampling import checked_integer
+from jquant.utils.errors import naming
 
 
 @dataclasses.dataclass
@@ -48,11 +49,21 @@ def requests_of(model: Architecture, ids: Any, max_new_tokens: Any) -> list[Requ
         raise ValueError(
             f"Give a batch of prompts, none empty, such as [[1, 2, 3]]; got {ids!r:.80}."
         )
-    requests = []
-    for prompt, count in zip(prompts, _counts(max_new_tokens, len(prompts)), strict=True):
+
+    def request(prompt: np.ndarray, count: int) -> Request:
         check_length(model, len(prompt), count)
-        requests.append(Request(checked_ids(prompt, model.vocabulary).tolist(), count))
-    return requests
+        return Request(checked_ids(prompt, model.vocabulary).tolist(), count)
+
+    return for_each_prompt(request, prompts, _counts(max_new_tokens, len(prompts)))
+
+
+def for_each_prompt(read: Callable[..., Any], prompts: Sequence[Any], *rest: Any) -> list[Any]:
+    """As `map`. Among several prompts, an error tells which is at fault."""
+    results = []
+    for number, arguments in enumerate(zip(prompts, *rest, strict=True)):
+        with naming(f"The prompt at index {number}" if len(prompts) > 1 else ""):
+            results.append(read(*arguments))
+    return results
 
 
 def listed_ids(name: str, ids: Any, vocabulary: int, padding: int | None = None) -> list[int]:
@@ -91,7 +102,8 @@ def as_array(value: Any) -> np.ndarray:
 
 
 def _counts(given: Any, prompts: int) -> Sequence[int]:
-    counts = list(given) if np.iterable(given) and not isinstance(given, str) else [given] * prompts
+    is_listed = np.iterable(given) and not isinstance(given, str | Mapping | set)
+    counts = list(given) if is_listed else [given] * prompts
     if len(counts) != prompts:
         raise ValueError(
             f"max_new_tokens has {len(counts)} numbers for {prompts} prompts. Give one number, or "

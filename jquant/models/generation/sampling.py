@@ -53,7 +53,8 @@ def make_sampler(
     for name in unknown:
         raise TypeError(
             f"Generation takes no option {name!r}. Those for sampling are "
-            f"{', '.join(Sampler._fields)}."
+            f"{', '.join(Sampler._fields)}. An answer's length is max_new_tokens, and that of a "
+            "batch is max_batch."
         )
     _check("temperature", temperature, "from 0 up", lambda value: 0 <= value < math.inf)
     _check("top_p", top_p, "above 0 and at most 1", lambda value: 0 < value <= 1)

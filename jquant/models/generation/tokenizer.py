@@ -258,7 +258,8 @@ def _check_prompt(prompt: Any) -> None:
     if not (isinstance(prompt, list | tuple) and prompt and all(map(is_message, prompt))):
         raise ValueError(
             "A prompt is a string, or a list of messages that each have a 'role' and a 'content'; "
-            f"got {prompt!r:.200}. For token ids, use generate_ids."
+            f"got {prompt!r:.200}. generate also takes a list of one or more prompts, and "
+            "generate_ids takes token ids."
         )
     for message in prompt:
         role, content = message["role"], message.get("content")

@@ -129,6 +129,20 @@ def test_a_finished_rows_place_goes_to_the_next_prompt(pair, together, monkeypat
     ]
 
 
+def test_a_long_list_waits_its_turn(pair):
+    lm, reference = pair
+    batch = lm._batch(requests := lm._requests([[5], [6]] * 40, 1), (), {})
+    assert [len(run) for run in batch] == [64, 16]
+    assert [r.answer for r in requests] == [greedy(reference, [n], 1) for n in (5, 6)] * 40
+
+
+def test_a_lack_of_memory_names_the_way_out(pair, monkeypatch):
+    decoder = type(pair[0]._decoder)
+    monkeypatch.setattr(decoder, "empty_cache", lambda *_: jnp.zeros((2**24, 2**24)) + 1)
+    with pytest.raises(RuntimeError, match=r"3 rows, each with a cache of 512 .* max_batch"):
+        pair[0].generate_ids([[5]] * 3)
+
+
 def test_a_sample_does_not_depend_on_the_queue(pair):
     prompts, settings = [[5, 6]] * 3, dict(temperature=1.5, repetition_penalty=1.3, seed=4)
     alone, paired = (pair[0].generate_ids(prompts, 12, max_batch=n, **settings) for n in (1, 2))
@@ -219,6 +233,8 @@ def test_sampled_frequencies(temperature, settings, odds):
         (lambda lm: lm.logits([1, 2]), r"\[batch, length\]"),
         (lambda lm: lm.generate_ids([[1], []]), "none empty"),
         (lambda lm: lm.generate_ids([[1] * 250], 7), "context of 256"),
+        (lambda lm: lm.generate_ids([[1], [1] * 250], 7), "at index 1: A prompt of 250"),
+        (lambda lm: lm.generate_ids([[1]], {1: 9}), "max_new_tokens must be an integer"),
         (lambda lm: lm.generate_ids([[1]], -1), "max_new_tokens"),
         (lambda lm: lm.generate_ids([[1]], top_p=0.9), "Give a temperature"),
         (lambda lm: lm.generate_ids([[1]], temperature=-1), "temperature"),
