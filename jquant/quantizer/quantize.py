@@ -125,7 +125,8 @@ def _refuse_non_finite(w: np.ndarray) -> None:
     first = tuple(np.argwhere(~np.isfinite(w))[0].tolist())
     raise ValueError(
         f"The weight of shape {w.shape} holds {w[first]} at {list(first)}. NaN and infinity "
-        "cannot be quantized: repair the weight, or leave it in float."
+        "cannot be quantized: repair the weight, or leave it in float, by a rule of "
+        '"scheme": null.'
     )
 
 

@@ -22,6 +22,8 @@ from jquant.quantizer.quantize import quantize
 from jquant.utils.errors import naming
 from jquant.utils.forks import check_not_forked
 
+CONVOLUTION_KERNEL = "a convolution's kernel"
+
 
 class Site(NamedTuple):
     """A place where a model holds a weight.
@@ -32,7 +34,7 @@ class Site(NamedTuple):
         weight: Float or packed.
         identity: Is the same for sites that are tied.
         view: How it is packed.
-        optional: Whether it stays float unless a rule names it.
+        spared: Why it stays float unless a rule names it, if it does.
     """
 
     name: str
@@ -40,7 +42,7 @@ class Site(NamedTuple):
     weight: Any
     identity: Hashable
     view: View
-    optional: bool = False
+    spared: str | None = None
 
 
 # Stands for a config, where training has fixed each weight's codes already.
@@ -79,7 +81,7 @@ def quantize_tree(
     for index, (keys, leaf) in enumerate(leaves):
         if keys[-1:] in [("kernel",), ("embedding",)] and getattr(leaf, "ndim", 0) >= 2:
             kind, axis = ("linear", -2) if keys[-1] == "kernel" else ("embedding", -1)
-            place = View.plain(leaf.shape, axis), leaf.ndim > 3
+            place = View.plain(leaf.shape, axis), CONVOLUTION_KERNEL if leaf.ndim > 3 else None
             sites[index] = Site(trees.layer_name(keys), kind, leaf, (id(leaf), kind), *place)
     packed = dict(zip(sites, pack_sites(list(sites.values()), config, key, donate), strict=True))
     return structure.unflatten(packed.get(i) or leaf for i, (_, leaf) in enumerate(leaves))
@@ -143,16 +145,16 @@ def schemes_of(sites: Sequence[Site], config: QuantConfig) -> list[tuple[Site, S
     owners: dict[Hashable, Site] = {}
     layers = []
     for site in sorted(sites, key=lambda site: site.kind != "embedding"):
-        rule = rule_for(config, site.name, site.kind) if site.optional else None
-        if not site.optional or (rule and rule.syntax == "glob" and not rule.is_catch_all):
+        rule = rule_for(config, site.name, site.kind) if site.spared else None
+        if not site.spared or (rule and rule.syntax == "glob" and not rule.is_catch_all):
             owner = owners.setdefault(site.identity, site)
             count = site.view.packed_shape[0] if site.view.stack else 1
             tied_to = None if owner is site else owner.name
             layers.append(Layer(site.name, site.kind, tied_to, count))
     if sites and not layers:
         raise ValueError(
-            f"The only matrices are {[site.name for site in sites]!r:.200}, which are not known to "
-            "be linear layers or tables. To quantize one, name it in a rule."
+            f"The only matrices are {[site.name for site in sites]!r:.200}, and the first is "
+            f"{sites[0].spared}. To quantize one, name it in a rule."
         )
     if not layers:
         raise ValueError("The tree has no matrix named 'kernel' or 'embedding' to quantize.")

@@ -1,5 +1,6 @@
 """Packs a model's parameters by what it does with them, and tells what is left slow or large."""
 
+import json
 import math
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -30,6 +31,8 @@ from jquant.utils.forks import check_not_forked
 Model = Callable[[Sequence[Any], tuple], Any]
 # A model that leaves more than this share of its matrices float or unfused gets a warning.
 _LARGE_SHARE = 0.2
+# A table with a value past this is more likely of angles, or a mask, than learned.
+_LARGE_VALUE = 32
 
 
 class Parameter(NamedTuple):
@@ -124,15 +127,18 @@ def convert(
     sites = choice.sites_of(parameters, uses, by_name)
     if not (sites or request.config is None or callable(request.config)):
         _refuse_idle(parameters, uses)
+    peaks = {at: _peak(parameters[at], uses[at]) for at in sites}
     found = dict(zip(sites, _pack(model, parameters, sites, request), strict=True))
     packed = {
         at: Packed(trees.dotted(parameters[at].path), q, sites[at].view, request.options)
         for at, q in found.items()
         if q is not None
     }
+    for at in (at for at in packed if peaks[at] > _LARGE_VALUE):
+        _warn_of_constant(sites[at].name, peaks[at])
     causes = _not_fused(traced, likes, packed) if traced else {}
     for at in set(range(len(parameters))) - set(packed):
-        causes[at] = choice.why_float(parameters[at].path, uses[at], sites.get(at))
+        causes[at] = choice.why_float(uses[at], sites.get(at))
     outcomes = [Outcome(packed.get(at), tuple(causes.get(at, ()))) for at in range(len(likes))]
     if not callable(request.config):
         # Flax's conversion is known to leave convolutions, and names the unused weights itself.
@@ -216,6 +222,25 @@ def _not_fused(traced: Trace, likes: Sequence[Any], packed: dict[int, Packed]) -
 
     jax.eval_shape(follow, [packed[at].q if at in packed else a for at, a in enumerate(likes)])
     return causes
+
+
+def _peak(parameter: Parameter, use: Uses) -> float:
+    """The largest magnitude in a float table that may be a constant; else, or if unknown, 0."""
+    path, weight, view = parameter
+    is_abstract = isinstance(weight, jax.core.Tracer | jax.ShapeDtypeStruct)
+    if view or is_abstract or not choice.is_unnamed_table(path, use):
+        return 0
+    with jax.ensure_compile_time_eval():
+        return max(float(weight.max()), -float(weight.min()))
+
+
+def _warn_of_constant(name: str, peak: float) -> None:
+    rule = json.dumps({"match": name, "scheme": None})
+    warnings.warn(
+        f"{printable(name)} is packed as a table, but holds a value of size {peak:.3g}. If it is "
+        f"a mask, angles or another constant, rounding ruins it: put the rule {rule} first.",
+        stacklevel=4,
+    )
 
 
 def _warn_of_share(matrices: Sequence[tuple[Parameter, int, tuple[str, ...]]]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from jquant.array import trees
 from jquant.array.views import View
 from jquant.formats.spec import padding_for
-from jquant.quantizer.tree import Site
+from jquant.quantizer.tree import CONVOLUTION_KERNEL, Site
 from jquant.tracing.interpreter import CONVOLUTION
 from jquant.transform.survey import Uses
 
@@ -40,12 +40,12 @@ def sites_of(parameters: Sequence[Any], uses: Sequence[Uses], by_name: bool) -> 
         is_table = uses[at].lookups or leaf == "embedding" or _is_stepped_table(path, use)
         kind = "embedding" if is_table else "linear"
         if chosen := view or use.view or _guess(path, kind, use):
-            optional = view is None and not _is_wanted(path, use, by_name)
+            spared = None if view or _is_wanted(path, use, by_name) else _cause(path, use)
             name = trees.dotted(path)
             name = name.rpartition(".")[0] if leaf in _MAIN_NAMES else name
             # Flax has always had "" for a lone layer's weight, which seeds its rounding.
             sites[at] = Site(
-                name or ("" if by_name else leaf), kind, weight, id(weight), chosen, optional
+                name or ("" if by_name else leaf), kind, weight, id(weight), chosen, spared
             )
     return sites
 
@@ -58,21 +58,28 @@ def is_dense(use: Uses) -> bool:
     return use.is_used and CONVOLUTION not in _readers(use)
 
 
-def why_float(path: trees.Keys, use: Uses, site: Site | None) -> list[str]:
+def why_float(use: Uses, site: Site | None) -> list[str]:
     """Why a matrix was not packed. Nothing if the config said so, or it is a stack of vectors."""
     if site is None:
         return [] if use.is_used else ["not used by the example call"]
-    if not site.optional:
-        return []
+    return [f"{site.spared}, so only a rule that names it packs it"] if site.spared else []
+
+
+def is_unnamed_table(path: trees.Keys, use: Uses) -> bool:
+    """Whether it is only looked up, and its name does not say that it was learned."""
+    is_named = is_weight_name(path) or _TABLE_NAMES.search(trees.dotted(path[-2:]))
+    return bool(use.lookups) and not (use.products or use.convolutions or is_named)
+
+
+def _cause(path: trees.Keys, use: Uses) -> str:
+    """Of a rule for all layers leaving it."""
     if CONVOLUTION in _readers(use):
-        cause = "a convolution's kernel"
-    elif use.is_updated:
-        cause = "state that the model updates"
-    elif use.view:
-        cause = str(_why_spared(path, use))
-    else:
-        cause = f"used only by {' and '.join(dict.fromkeys(use.readers))}"
-    return [f"{cause}, so only a rule that names it packs it"]
+        return CONVOLUTION_KERNEL
+    if use.is_updated:
+        return "state that the model updates"
+    if use.view:
+        return str(_why_spared(path, use))
+    return f"used only by {' and '.join(dict.fromkeys(use.readers))}"
 
 
 def _leaf(path: trees.Keys) -> str:

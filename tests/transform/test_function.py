@@ -203,11 +203,27 @@ def test_mistakes():
         jquant.quantize_function(floats, floats, "int4", x)
     with pytest.raises(ValueError, match=r"never uses \['w'\].* closure"):
         jquant.quantize_function(lambda _, x: x @ floats["w"], floats, "int4", x)
-    with pytest.raises(ValueError, match=r"only matrices are \['w'\].* name it in a rule"):
+    with pytest.raises(ValueError, match=r"\['w'\], and the first is used only by exp.* in a rule"):
         jquant.quantize_function(lambda p, x: x @ jnp.exp(p["w"]), floats, "int4", x)
     config = {"rules": [{"match": "v", "scheme": "int4"}]}
     with pytest.raises(ValueError, match="Did you mean 'w'"):
         jquant.quantize_function(lambda p, x: x @ p["w"], floats, config, x)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_table_that_looks_like_a_constant_gets_a_warning(sign, recwarn):
+    def model(p, ids):
+        return jnp.cos(p["angles"][ids]) * p["embed"][ids] + p["items"][ids]
+
+    angles = np.float32(sign * np.arange(64)[:, None] * 1e4 ** -np.linspace(0, 1, 32))
+    floats = {"angles": jnp.asarray(angles), "embed": 99 * normal(64, 32), "items": normal(64, 32)}
+    rules = [{"match": "angles", "scheme": None}, {"match": "*", "scheme": "int8"}]
+    fn, packed = jquant.quantize_function(model, floats, {"rules": rules}, IDS)
+    assert relative_error(fn(packed, IDS), model(floats, IDS)) < 0.01
+    jax.eval_shape(lambda: jquant.quantize_function(model, floats, {"rules": rules}, IDS)[1])
+    assert not recwarn
+    with pytest.warns(UserWarning, match='size 63.* {"match": "angles", "scheme": null} first'):
+        jquant.quantize_function(model, floats, "int8", IDS, donate=True)
 
 
 def test_adapters_and_routers_stay_float_and_a_table_in_a_loop_does_not():
