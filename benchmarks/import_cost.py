@@ -63,7 +63,11 @@ def write(folder: Path, name: str, layers: int) -> Path:
     kind = gguf.GGMLQuantizationType[name]
     shape = gguf.quant_shape_to_byte_shape((SIDE, SIDE), kind)
     data = RANDOM.integers(64, size=shape, dtype=np.uint8)  # Any two such bytes are a finite scale.
-    writer = gguf.GGUFWriter(folder / "model.gguf", "phi3")
+    writer = gguf.GGUFWriter(folder / "model.gguf", "llama")
+    writer.add_block_count(layers)
+    writer.add_embedding_length(SIDE)
+    writer.add_feed_forward_length(SIDE)
+    writer.add_head_count(1)
     for number in range(layers):
         writer.add_tensor(f"blk.{number}.ffn_down.weight", data, raw_dtype=kind)
     writer.write_header_to_file()
