@@ -55,7 +55,8 @@ def resolve(name):
     parent, _, last = name.rpartition(".")
     if not parent:
         return RESULTS.get(name) or importlib.import_module(name)
-    return getattr(resolve(parent), last, None) or importlib.import_module(name)
+    found = getattr(owner := resolve(parent), last, None)
+    return found if found or inspect.isclass(owner) else importlib.import_module(name)
 
 
 def own_docstring(thing):
@@ -90,7 +91,7 @@ def gaps(thing, arguments):
 @pytest.mark.parametrize("name", ARGUMENTS)
 def test_a_public_name_documents_its_arguments_and_result(name):
     parent, _, last = name.rpartition(".")
-    if last in getattr(resolve(parent), "_fields", ()):
+    if last in getattr(resolve(parent), "_fields", ()) or resolve(name) is None:  # An instance's.
         assert gaps(resolve(parent), [last]) == []
     else:
         assert gaps(resolve(name), ARGUMENTS[name]) == []

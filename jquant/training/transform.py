@@ -20,13 +20,15 @@ Tensors = dict[str, jax.Array]
 class MoQState(NamedTuple):
     """The state of `moq`. `optax.tree.get(state, "bits")` finds a field within a chain's state.
 
-    Its other fields are for `moq` itself.
-
     Attributes:
         bits: The width of each tensor, by its dotted name.
         any_precision_switch: Whether the next step will drop a width.
         overflows: How many steps have overflowed.
         eigenvalues: Each block's, as a share of the largest; 0 until one is known.
+        steps: Private.
+        clock: Private.
+        grids: Private.
+        floats: Private.
     """
 
     bits: Tensors
