@@ -221,8 +221,6 @@ def test_refusals():
         torch_bridge.to_function(Calls(slice), x)
     with pytest.raises(ValueError, match="not a function"):
         torch_bridge.to_function(lambda x: x, x)
-    with pytest.raises(ValueError, match="TorchScript"):
-        torch_bridge.to_function(torch.jit.script(nn.ReLU()), x)
     with pytest.raises(TypeError, match=r"Linear was called with a tuple\. Give its arguments one"):
         torch_bridge.to_function(nn.Linear(3, 2), (x,))
     fn, params = torch_bridge.to_function(nn.Linear(3, 2), x)

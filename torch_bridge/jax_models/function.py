@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from torch import Tensor, fx, jit, nn
+from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
@@ -39,8 +39,8 @@ def to_function(
     each, so put it under `jax.jit`.
 
     Args:
-        module: Any that `torch.export` can trace. It stays as it is, but shares its memory with the
-            parameters, so do not change its weights in place afterwards.
+        module: Any that `torch.export` can trace, so no TorchScript. It stays as it is, but shares
+            its memory with the parameters, so do not change its weights in place afterwards.
         *example_args: The arguments of one call, as tensors or arrays, which is traced and not run.
         **example_kwargs: Its keywords. Those that hold no arrays become the function's defaults.
 
@@ -61,8 +61,6 @@ def to_function(
             f"Expected a torch.nn.Module, not a {type(module).__name__}. To convert a method or a "
             "function, call it in the `forward` of a module that holds its weights."
         )
-    if isinstance(module, jit.ScriptModule):
-        raise ValueError("torch.export cannot trace TorchScript. Give the module it was made from.")
     weights = weights_of(module)
     params = {name: _parameter(name, weight) for name, weight in to_jax(weights).items()}
     example = _Call.of(example_args, example_kwargs)[0]
