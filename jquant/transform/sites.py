@@ -67,7 +67,7 @@ def why_float(use: Uses, site: Site | None) -> list[str]:
 
 def is_unnamed_table(path: trees.Keys, use: Uses) -> bool:
     """Whether it is only looked up, and its name does not say that it was learned."""
-    is_named = is_weight_name(path) or _TABLE_NAMES.search(trees.dotted(path[-2:]))
+    is_named = is_weight_name(path) or _is_table_name(path)
     return bool(use.lookups) and not (use.products or use.convolutions or is_named)
 
 
@@ -85,6 +85,10 @@ def _cause(path: trees.Keys, use: Uses) -> str:
 def _leaf(path: trees.Keys) -> str:
     """A flat dict's keys may be dotted paths themselves."""
     return trees.dotted(path).rpartition(".")[2]
+
+
+def _is_table_name(path: trees.Keys) -> bool:
+    return bool(_TABLE_NAMES.search(trees.dotted(path[-2:])))
 
 
 def _readers(use: Uses) -> list[str]:
@@ -114,11 +118,7 @@ def _why_spared(path: trees.Keys, use: Uses) -> str | None:
 
 def _is_stepped_table(path: trees.Keys, use: Uses) -> bool:
     is_stepped = use.stack == (0,) and len(use.shape) == 2 and not use.view
-    return (
-        is_stepped
-        and bool(_TABLE_NAMES.search(trees.dotted(path[-2:])))
-        and _leaf(path) not in ("bias", "scale")
-    )
+    return is_stepped and _is_table_name(path) and _leaf(path) not in ("bias", "scale")
 
 
 def _guess(path: trees.Keys, kind: str, use: Uses) -> View | None:
