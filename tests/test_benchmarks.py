@@ -35,7 +35,11 @@ CASES = {
     "any_model": ("flax_linen --parts speed", dict(QWIX={}), '"QuantDense": '),
     "flax_experts": ("", dict(EXPERTS=8, INPUTS=32, OUTPUTS=16), '"take 2": '),
     "generation": ("--models 135M --schemes int4 --work decode --rounds 1", {}, '"roofline": '),
-    "import_cost": ("--formats gptq Q8_0 --layers 1", dict(SIDE=128), "Q8_0.* s/GB jquant "),
+    "import_cost": (
+        "--formats gptq Q8_0 --layers 1",
+        dict(SIDE=128),
+        r"gptq.* s/GB jquant \d.*\nQ8_0.* s/GB jquant ",
+    ),
     "import_decode": ("--rounds 1", {}, '"ratio": '),
     "large_models": ("convert --layers 1 --vocabulary 128", dict(LLAMA_8B=SMALL), '"tokens/s": '),
     "limits": ("", {}, '"megabytes": '),

@@ -203,7 +203,8 @@ def test_mistakes():
         jquant.quantize_function(floats, floats, "int4", x)
     with pytest.raises(ValueError, match=r"never uses \['w'\].* closure"):
         jquant.quantize_function(lambda _, x: x @ floats["w"], floats, "int4", x)
-    with pytest.raises(ValueError, match=r"\['w'\], and the first is used only by exp.* in a rule"):
+    words = r"only matrices are \['w'\], and the first is used only by exp.* name it in a rule"
+    with pytest.raises(ValueError, match=words):
         jquant.quantize_function(lambda p, x: x @ jnp.exp(p["w"]), floats, "int4", x)
     config = {"rules": [{"match": "v", "scheme": "int4"}]}
     with pytest.raises(ValueError, match="Did you mean 'w'"):
